@@ -1,0 +1,38 @@
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
+RUN := "$(UV)" run --locked
+# Generated code refuses a protobuf runtime older than its generator, so this is the protoc of
+# protobuf 4.25, the oldest that pyproject.toml allows.
+PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
+	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
+PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
+
+.PHONY: demo test lint generate check-generated bench uv
+
+demo: uv
+	$(RUN) stepwatch demo
+
+test: uv
+	UV="$(UV)" $(RUN) --group test pytest $(ARGS)
+
+lint: uv
+	$(RUN) --group lint ruff check
+	$(RUN) --group lint ruff format --check
+	$(RUN) --group lint mypy
+	$(RUN) --group lint lint-imports --no-logo
+
+generate: uv
+	$(PROTOC) -I schemas --python_out=services --pyi_out=services $(PROTOS)
+	$(RUN) python scripts/write_reference.py
+
+check-generated: uv
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(PROTOC) -I schemas --python_out="$$fresh" --pyi_out="$$fresh" $(PROTOS) && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/stepwatch/wire/v1" services/stepwatch/wire/v1
+	$(RUN) python scripts/write_reference.py --check
+
+bench: uv
+	$(RUN) --group test python -m benchmarks.ingest
+
+uv:
+	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools

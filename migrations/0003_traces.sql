@@ -1,0 +1,166 @@
+-- A trace has thousands of rows, so they carry its id, and the views add the step's names. They also
+-- carry the step's start, which costs no space and lets a scan skip other times.
+
+CREATE TABLE internal.traces (
+    trace_id BIGINT NOT NULL,
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    step BIGINT,
+    step_id BIGINT NOT NULL,
+    started_at TIMESTAMPTZ NOT NULL
+);
+
+CREATE TABLE internal.devices (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    device_index INTEGER,
+    device VARCHAR,
+    thread_names MAP(UINTEGER, VARCHAR),
+    -- The one spelling that `ops` uses.
+    op_device VARCHAR
+);
+
+CREATE TABLE internal.nodes (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    node_index INTEGER,
+    device_index INTEGER,
+    node_name VARCHAR,
+    timeline_label VARCHAR,
+    thread_id UINTEGER,
+    all_start_micros BIGINT,
+    op_start_rel_micros BIGINT,
+    op_end_rel_micros BIGINT,
+    all_end_rel_micros BIGINT,
+    scheduled_micros BIGINT,
+    all_start_nanos BIGINT,
+    op_start_rel_nanos BIGINT,
+    op_end_rel_nanos BIGINT,
+    all_end_rel_nanos BIGINT,
+    scheduled_nanos BIGINT,
+    temp_memory_size BIGINT,
+    persistent_memory_size BIGINT,
+    persistent_tensor_alloc_ids BIGINT[],
+    device_temp_memory_size BIGINT,
+    device_persistent_memory_size BIGINT,
+    device_persistent_tensor_alloc_ids BIGINT[],
+    -- The rest is derived, for `ops`. The lane is NULL for bookkeeping and for repeats of other
+    -- rows; op_node is NULL where it would equal node_name.
+    lane VARCHAR,
+    op_node VARCHAR,
+    op_type VARCHAR,
+    allocated_bytes BIGINT
+);
+
+CREATE TABLE internal.node_memory (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    node_index INTEGER,
+    memory_index INTEGER,
+    allocator_name VARCHAR,
+    total_bytes BIGINT,
+    peak_bytes BIGINT,
+    live_bytes BIGINT,
+    allocator_bytes_in_use BIGINT
+);
+
+CREATE TABLE internal.node_allocations (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    node_index INTEGER,
+    memory_index INTEGER,
+    allocation_index INTEGER,
+    allocator_name VARCHAR,
+    alloc_micros BIGINT,
+    alloc_bytes BIGINT
+);
+
+CREATE TABLE internal.node_outputs (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    node_index INTEGER,
+    output_index INTEGER,
+    slot INTEGER,
+    dtype VARCHAR,
+    shape BIGINT[],
+    dim_names VARCHAR[],
+    unknown_rank BOOLEAN,
+    requested_bytes BIGINT,
+    allocated_bytes BIGINT,
+    allocator_name VARCHAR,
+    allocation_id BIGINT,
+    has_single_reference BOOLEAN,
+    ptr UBIGINT
+);
+
+CREATE TABLE internal.node_references (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    node_index INTEGER,
+    reference_index INTEGER,
+    requested_bytes BIGINT,
+    allocated_bytes BIGINT,
+    allocator_name VARCHAR,
+    allocation_id BIGINT,
+    has_single_reference BOOLEAN,
+    ptr UBIGINT
+);
+
+CREATE VIEW trace_devices AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       r.* EXCLUDE (started_at, op_device)
+FROM internal.devices r JOIN internal.traces t USING (trace_id);
+
+CREATE VIEW node_stats AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       d.device,
+       d.thread_names[r.thread_id] AS thread_name,
+       r.* EXCLUDE (started_at, lane, op_node, op_type, allocated_bytes)
+FROM internal.nodes r
+JOIN internal.devices d USING (trace_id, device_index)
+JOIN internal.traces t USING (trace_id);
+
+CREATE VIEW node_memory AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       r.* EXCLUDE (started_at)
+FROM internal.node_memory r JOIN internal.traces t USING (trace_id);
+
+CREATE VIEW node_allocations AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       r.* EXCLUDE (started_at)
+FROM internal.node_allocations r JOIN internal.traces t USING (trace_id);
+
+CREATE VIEW node_outputs AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       r.* EXCLUDE (started_at)
+FROM internal.node_outputs r JOIN internal.traces t USING (trace_id);
+
+CREATE VIEW node_references AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       r.* EXCLUDE (started_at)
+FROM internal.node_references r JOIN internal.traces t USING (trace_id);
+
+-- Old files have microseconds alone, and one message can mix both.
+CREATE MACRO internal.nanoseconds(nanos, micros) AS
+CASE
+    WHEN nanos > 0 THEN nanos
+    WHEN nanos = 0 AND micros BETWEEN 0 AND 9000000000000000 THEN micros * 1000
+END;
+
+CREATE VIEW ops AS
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
+       d.op_device AS device,
+       r.lane,
+       coalesce(r.op_node, r.node_name) AS node,
+       r.op_type,
+       nullif(internal.nanoseconds(r.all_start_nanos, r.all_start_micros), 0) AS start_ns,
+       internal.nanoseconds(r.all_end_rel_nanos, r.all_end_rel_micros) AS duration_ns,
+       r.allocated_bytes,
+       r.trace_id,
+       r.node_index
+FROM internal.nodes r
+JOIN internal.devices d USING (trace_id, device_index)
+JOIN internal.traces t USING (trace_id)
+WHERE r.lane IS NOT NULL;

@@ -1,0 +1,74 @@
+-- Ingest adds a row for each minute in which a series changed; the rollup pass removes it.
+CREATE TABLE internal.stale_minutes (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    traced BOOLEAN NOT NULL
+);
+
+CREATE MACRO internal.minute_end(moment) AS
+make_timestamptz((epoch_us(moment) // 60000000 + 1) * 60000000);
+
+CREATE TABLE rollup_latency (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    window_minutes INTEGER NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    steps BIGINT NOT NULL,
+    mean_ms DOUBLE,
+    p50_ms DOUBLE,
+    p95_ms DOUBLE,
+    p99_ms DOUBLE,
+    max_ms DOUBLE
+);
+
+CREATE TABLE rollup_memory (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    allocator VARCHAR NOT NULL,
+    window_minutes INTEGER NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    steps BIGINT NOT NULL,
+    known_peaks BIGINT NOT NULL,
+    max_peak_bytes BIGINT,
+    mean_peak_bytes DOUBLE,
+    min_held_bytes BIGINT
+);
+
+CREATE TABLE rollup_jobs (
+    job VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    window_minutes INTEGER NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    workers BIGINT NOT NULL,
+    steps BIGINT NOT NULL,
+    mean_ms DOUBLE,
+    p50_ms DOUBLE,
+    p95_ms DOUBLE,
+    p99_ms DOUBLE,
+    max_ms DOUBLE,
+    max_peak_bytes MAP(VARCHAR, BIGINT) NOT NULL
+);
+
+CREATE TABLE rollup_ops (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    op_type VARCHAR,
+    window_end TIMESTAMPTZ NOT NULL,
+    calls BIGINT NOT NULL,
+    total_ms DOUBLE,
+    host_ms DOUBLE,
+    kernel_ms DOUBLE,
+    copy_ms DOUBLE,
+    p50_ms DOUBLE,
+    p95_ms DOUBLE,
+    p99_ms DOUBLE,
+    max_ms DOUBLE,
+    allocated_bytes DOUBLE
+);

@@ -1,0 +1,25 @@
+-- Ingest adds a row for each series that changed; the alert pass removes it.
+CREATE TABLE internal.stale_series (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL
+);
+
+CREATE TABLE alerts (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR,
+    phase VARCHAR,
+    allocator VARCHAR,
+    rule VARCHAR NOT NULL,
+    state VARCHAR NOT NULL,
+    fired_at TIMESTAMPTZ,
+    fired_step BIGINT,
+    resolved_at TIMESTAMPTZ,
+    resolved_step BIGINT,
+    onset_step BIGINT,
+    bytes_per_step DOUBLE,
+    limit_at TIMESTAMPTZ,
+    summary VARCHAR NOT NULL
+);

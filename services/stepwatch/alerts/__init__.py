@@ -1,0 +1,1 @@
+"""Rules that watch the stored steps, and the episodes that they record."""

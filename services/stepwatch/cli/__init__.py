@@ -1,0 +1,1 @@
+"""The stepwatch command."""

@@ -1,0 +1,90 @@
+"""The `import` command."""
+
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from stepwatch.cli.options import Data, Kafka, Url
+from stepwatch.cli.output import say
+from stepwatch.errors import BadInputError, UsageError
+from stepwatch.importers.files import Labels, list_files, read_file
+from stepwatch.settings import load
+from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.transport import Transport
+from stepwatch.wire.envelope import Sealer, check_name
+from stepwatch.wire.phase import parse_phase
+
+
+def import_files(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files or folders.")],
+    job: Annotated[str, Option(help="The job that they belong to.")],
+    run: Annotated[str | None, Option(help="The run. By default, the folder's name.")] = None,
+    worker: Annotated[str | None, Option(help="The worker. By default, 0.")] = None,
+    phase: Annotated[str | None, Option(help="train (the default) or infer.")] = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="Only publish.")] = False,
+    data: Data = None,
+    url: Url = None,
+    kafka: Kafka = None,
+) -> None:
+    """Publish RunMetadata and StepStats files, and return once they can be queried."""
+    from stepwatch.server.access import connect
+
+    settings = load(data=data, url=url, kafka=kafka)
+    labels = _labels(job, run, worker, phase)
+    files = list_files(paths)
+    if not files:
+        raise BadInputError(f"there are no files in {', '.join(map(str, paths))}")
+    with ExitStack() as stack:
+        if settings.kafka is None:
+            access = stack.enter_context(connect(settings))
+            publisher = access.publisher()
+        else:
+            publisher = Transport(settings.kafka, settings.data, settings.topic_prefix).publisher()
+            access = None
+        with closing(publisher):
+            positions, failures = _publish(files, labels, publisher)
+        refused = []
+        if positions and not no_wait:
+            refused = (access or stack.enter_context(connect(settings))).wait(positions)
+    for reason in refused:
+        say(f"stepwatch: a step went to dead_letters: {reason}")
+    if positions:
+        done = len(files) - failures
+        say(f"{'Published' if no_wait else 'Imported'} {done} of {len(files)} file(s).")
+    if failures or refused:
+        raise Exit(1)
+
+
+def _labels(job: str, run: str | None, worker: str | None, phase: str | None) -> Labels:
+    try:
+        for what, name in (("job", job), ("run", run), ("worker", worker)):
+            if name is not None:
+                check_name(what, name)
+        return Labels(job, run, worker, None if phase is None else parse_phase(phase))
+    except BadInputError as error:
+        raise UsageError(str(error)) from error
+
+
+def _publish(files: list[Path], labels: Labels, publisher: Publisher) -> tuple[list[Position], int]:
+    """A bad file is named and counted, and the others go on."""
+    from rich.console import Console
+    from rich.progress import track
+
+    sealer = Sealer()
+    positions: list[Position] = []
+    failures = 0
+    console = Console(stderr=True)
+    for path in track(
+        files, "Importing", console=console, transient=True, disable=not sys.stderr.isatty()
+    ):
+        try:
+            for piece in read_file(path, labels):
+                envelope = sealer.seal(piece.origin, piece.topic, piece.payload)
+                positions += publisher.publish([envelope])
+        except BadInputError as error:
+            say(f"stepwatch: {path}: {error}")
+            failures += 1
+    return positions, failures

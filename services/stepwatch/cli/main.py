@@ -1,0 +1,57 @@
+"""The commands, and how an error ends one.
+
+Commands import what they need when they run, so that `--help` is quick and the gateway never loads
+DuckDB.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stepwatch.cli import importing, reading, services
+from stepwatch.cli.output import say
+from stepwatch.errors import StepwatchError, UsageError
+
+app = typer.Typer(
+    name="stepwatch",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(services.demo)
+app.command()(services.serve)
+app.command()(services.gateway)
+app.command()(services.consumer)
+app.command("import")(importing.import_files)
+app.command()(reading.sql)
+app.command()(reading.alerts)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stepwatch {version('stepwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stepwatch(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Telemetry for machine-learning jobs."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="stepwatch")
+    except StepwatchError as error:
+        say(f"stepwatch: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

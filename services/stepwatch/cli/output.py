@@ -1,0 +1,56 @@
+"""Results go to standard output, and messages to standard error. Users' text stays text."""
+
+import csv
+import json
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from stepwatch.cli.options import Format
+from stepwatch.terminal import print_table, printable
+
+if TYPE_CHECKING:
+    from stepwatch.store.guard import Result
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def print_result(result: "Result", style: Format) -> None:
+    from stepwatch.store.render import plain_rows
+
+    names, rows = result.table.column_names, plain_rows(result.table)
+    if style is Format.JSON:
+        keys = _distinct(names)
+        lines = (json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
+        print("[" + ",\n ".join(lines) + "]")
+    elif style is Format.CSV:
+        csv.writer(sys.stdout).writerows([_csv_cell(v) for v in row] for row in [names, *rows])
+    else:
+        print_table(names, rows)
+    if result.truncated:
+        say(f"The result was cut at the limit of {len(rows):,} rows (the query_rows setting).")
+
+
+def _distinct(names: list[str]) -> list[str]:
+    keys: list[str] = []
+    for name in names:
+        key, copy = name, 0
+        while key in keys or (copy and key in names):
+            copy += 1
+            key = f"{name}_{copy}"
+        keys.append(key)
+    return keys
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        # A spreadsheet would run it.
+        return f"'{value}"
+    return value

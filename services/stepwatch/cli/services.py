@@ -1,0 +1,66 @@
+"""The commands that keep running."""
+
+from typing import Annotated
+
+from typer import Option
+
+from stepwatch.cli.options import Data, Http, Kafka
+from stepwatch.server.process import start_logging, stop_on_signals
+from stepwatch.settings import load
+
+
+def demo(
+    seconds: Annotated[int, Option(min=0, help="How long to run; 0 is until Ctrl-C.")] = 40,
+    data: Data = None,
+    kafka: Kafka = None,
+    http: Http = None,
+) -> None:
+    """Run everything, fed by a small real fleet in which one worker leaks."""
+    stop = stop_on_signals()
+    from stepwatch.demo.show import run_demo
+
+    run_demo(load(data=data, kafka=kafka, http=http), seconds, stop)
+
+
+def serve(data: Data = None, kafka: Kafka = None, http: Http = None) -> None:
+    """Run and supervise intake, the consumer, the scheduled jobs and the query API."""
+    stop = stop_on_signals()
+    from stepwatch.server.http import listen
+    from stepwatch.server.supervisor import supervise
+
+    settings = load(data=data, kafka=kafka, http=http)
+    start_logging()
+    with listen(settings.http) as listener:
+        supervise(settings, listener, stop)
+
+
+def gateway(data: Data = None, kafka: Kafka = None, http: Http = None) -> None:
+    """Run intake alone. With Kafka, run as many as you need."""
+    stop = stop_on_signals()
+    from stepwatch.server.gateway import run_gateway
+
+    start_logging()
+    run_gateway(load(data=data, kafka=kafka, http=http), stop)
+
+
+def consumer(
+    drain: Annotated[bool, Option("--drain", help="Catch up, run what is due, and exit.")] = False,
+    data: Data = None,
+    kafka: Kafka = None,
+    http: Http = None,
+) -> None:
+    """Run the one process that holds the store: consumer, scheduled jobs and query API."""
+    settings = load(data=data, kafka=kafka, http=http)
+    start_logging()
+    if drain:
+        from stepwatch.server.access import connect
+
+        with connect(settings.model_copy(update={"url": None, "data": settings.data})) as access:
+            access.drain()
+        return
+    stop = stop_on_signals()
+    from stepwatch.server.consumer import run_consumer
+    from stepwatch.server.http import listen
+
+    with listen(settings.http) as listener:
+        run_consumer(settings, listener, stop)

@@ -1,0 +1,1 @@
+"""What a training or serving job imports. It never blocks, raises or grows without bound."""

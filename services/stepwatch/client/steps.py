@@ -1,0 +1,57 @@
+"""Numbers steps, and decides which step a trace measured."""
+
+import itertools
+import time
+from collections import deque
+
+from stepwatch.client.records import StepIdentity
+from stepwatch.wire.ids import random_id
+from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Phase
+
+_REMEMBERED_STEPS = 4096
+
+
+class StepBook:
+    def __init__(self) -> None:
+        self._next_number = {PHASE_TRAIN: 0, PHASE_INFER: 0}
+        self._recent: deque[StepIdentity] = deque(maxlen=_REMEMBERED_STEPS)
+        self.renew_ids()
+
+    def renew_ids(self) -> None:
+        self._ids = itertools.count(random_id())
+
+    def begin(self, phase: Phase, number: int | None) -> StepIdentity:
+        if number is None:
+            number = self._next_number[phase]
+        self._next_number[phase] = number + 1
+        last = self._recent[-1] if self._recent else None
+        if last and not last.timed and (last.phase, last.number) == (phase, number):
+            last.timed = True
+            return last
+        return self._add(phase, number, timed=True)
+
+    def find_traced(
+        self, phase: Phase | None, number: int | None, current: StepIdentity | None
+    ) -> StepIdentity | None:
+        """The open step if it fits; else the latest with that number, or the last if untraced."""
+
+        def fits(step: StepIdentity) -> bool:
+            return phase in (None, step.phase) and number in (None, step.number)
+
+        if current and fits(current):
+            return current
+        step = next(filter(fits, reversed(self._recent.copy())), None)
+        if step is None or not step.timed or (number is None and step.traces):
+            return None
+        return step
+
+    def add_traced(self, phase: Phase, number: int | None) -> StepIdentity:
+        if number is None:
+            number = self._next_number[phase]
+        self._next_number[phase] = max(self._next_number[phase], number + 1)
+        return self._add(phase, number, timed=False)
+
+    def _add(self, phase: Phase, number: int, timed: bool) -> StepIdentity:
+        step = StepIdentity(next(self._ids), number, phase, time.time_ns() // 1000, timed)
+        self._recent.append(step)
+        return step

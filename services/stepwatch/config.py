@@ -1,0 +1,48 @@
+"""Where settings come from: an argument, then a STEPWATCH_* variable, then stepwatch.toml.
+
+The client reads these too, so this module uses the standard library alone.
+"""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stepwatch.errors import UsageError
+
+DEFAULT_HTTP = "127.0.0.1:6063"
+DEFAULT_URL = f"http://{DEFAULT_HTTP}"
+DEFAULT_TOPIC_PREFIX = "stepwatch"
+
+
+def layers(arguments: Mapping[str, Any], names: Iterable[str]) -> list[dict[str, Any]]:
+    """What each source sets, strongest first. An empty variable sets nothing."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    variables = {
+        name: value for name in names if (value := os.environ.get(f"STEPWATCH_{name.upper()}"))
+    }
+    return [given, variables, _read_file()]
+
+
+def merge(sources: list[dict[str, Any]]) -> dict[str, Any]:
+    """One value per setting. A data folder overrules a URL from a weaker source."""
+    merged: dict[str, Any] = {}
+    for source in reversed(sources):
+        if "data" in source:
+            merged.pop("url", None)
+        merged.update(source)
+    return merged
+
+
+def _read_file() -> dict[str, Any]:
+    named = os.environ.get("STEPWATCH_CONFIG")
+    path = Path(named or "stepwatch.toml")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not named:
+            return {}
+        raise UsageError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error

@@ -1,0 +1,1 @@
+"""Topic messages in, committed rows out."""

@@ -1,0 +1,1 @@
+"""Pure, columnar functions from payload bytes to Arrow tables."""

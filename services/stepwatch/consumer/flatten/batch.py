@@ -1,0 +1,83 @@
+"""Payload bytes in, Arrow tables out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from stepwatch.consumer.flatten.nested import Level, bools, decode, labels, require
+from stepwatch.consumer.flatten.peaks import peak_rows
+from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
+from stepwatch.consumer.flatten.traces import trace_ids, trace_tables
+from stepwatch.consumer.flatten.tree import Tree
+from stepwatch.wire.v1.envelope_pb2 import Envelope
+
+_STATUSES = [None, "running", "finished", "failed"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The first three are merged with what is stored; `traces` is appended, by table name."""
+
+    heartbeats: pa.Table
+    steps: pa.Table
+    memory: pa.Table
+    traces: dict[str, pa.Table]
+
+
+def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
+    """Raises `BadInputError` if any one payload is bad."""
+    batch = decode(payloads)
+    origins = pa.table(
+        {
+            "job": pa.array([e.job for e in envelopes], pa.string()),
+            "run": pa.array([e.run for e in envelopes], pa.string()),
+            "worker": pa.array([e.worker for e in envelopes], pa.string()),
+        }
+    )
+    timed = Level.of(batch["steps"])
+    keys = step_keys(timed, origins)
+    steps, memory = [step_rows(timed, keys)], [memory_rows(timed, keys)]
+
+    tables = {}
+    traces = Level.of(batch["traces"])
+    if len(traces):
+        traces, traced, keys, ids = _distinct(traces, origins)
+        tree = Tree(traces)
+        steps.append(step_rows(traced, keys, tree.spans_ms()))
+        memory += [memory_rows(traced, keys), peak_rows(tree, keys)]
+        tables = trace_tables(tree, keys, ids)
+
+    return Rows(
+        _heartbeats(batch["heartbeat"], origins),
+        pa.concat_tables(steps),
+        pa.concat_tables(memory),
+        tables,
+    )
+
+
+def _distinct(traces: Level, origins: pa.Table) -> tuple[Level, Level, pa.Table, np.ndarray]:
+    """The traces, their steps, keys and ids, with each trace once."""
+    require(bools(traces["step"].is_valid()), "a trace names no step")
+    steps = Level(traces["step"], traces.parent, traces.index)
+    keys = step_keys(steps, origins)
+    ids = trace_ids(traces, keys)
+    first = np.sort(np.unique(ids, return_index=True)[1])
+    if len(first) == len(ids):
+        return traces, steps, keys, ids
+    return _distinct(traces.take(first), origins)
+
+
+def _heartbeats(column: pa.StructArray, origins: pa.Table) -> pa.Table:
+    rows = np.flatnonzero(bools(column.is_valid()))
+    beats = Level(column.take(rows), rows, np.zeros_like(rows))
+    status = beats.ints("status")
+    require((status > 0) & (status < len(_STATUSES)), "a heartbeat has an unknown status")
+    return (
+        origins.take(rows)
+        .append_column("heartbeat_at", times(beats.ints("at_micros"), "a heartbeat's time"))
+        .append_column("status", labels(_STATUSES, status))
+        .append_column("tags", beats.mapping("tags"))
+        .append_column("error", blank_to_null(beats["error"]))
+    )

@@ -1,0 +1,90 @@
+"""Decoding protobuf into nested Arrow arrays, and stepping down through their lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import ptars
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stepwatch.errors import BadInputError
+from stepwatch.wire.v1.payload_pb2 import Payload
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+TIME = pa.timestamp("us", "UTC")
+
+
+@cache
+def _handler() -> Any:
+    descriptor: Any = Payload.DESCRIPTOR
+    return ptars.HandlerPool([descriptor.file]).get_for_message(descriptor)
+
+
+def decode(payloads: Sequence[bytes]) -> pa.RecordBatch:
+    """One row per payload. One bad payload fails them all."""
+    try:
+        return _handler().list_to_record_batch(list(payloads))
+    except ValueError as error:
+        raise BadInputError(f"the payload is not a valid Payload: {error}") from error
+
+
+@dataclass(frozen=True)
+class Level:
+    """The items of many lists, end to end, each with its list's row and its place in that list."""
+
+    items: pa.StructArray
+    parent: Ints
+    index: Ints
+
+    @classmethod
+    def of(cls, lists: pa.ListArray) -> "Level":
+        offsets = lists.offsets.to_numpy().astype(np.int64)
+        parent = np.repeat(np.arange(len(lists)), np.diff(offsets))
+        items = lists.values.slice(offsets[0], len(parent))
+        return cls(items, parent, np.arange(len(parent)) - (offsets - offsets[0])[parent])
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    def __getitem__(self, path: str) -> pa.Array:
+        """A field, by a dotted path. It is NULL where a message on the path is absent."""
+        return pc.struct_field(self.items, path.split("."))
+
+    def below(self, name: str) -> "Level":
+        return Level.of(self.items.field(name))
+
+    def ints(self, name: str) -> Ints:
+        """A field that is never NULL."""
+        return np.asarray(self.items.field(name).to_numpy(), np.int64)
+
+    def mapping(self, name: str) -> pa.Array:
+        """Protobuf keeps a repeated key's last value; ptars keeps all, which DuckDB refuses."""
+        maps = self[name]
+        if not len(maps.values):
+            return maps
+        return pa.array([dict(pairs) for pairs in maps.to_pylist()], maps.type)
+
+    def take(self, rows: Ints) -> "Level":
+        return Level(self.items.take(rows), self.parent[rows], self.index[rows])
+
+    def columns(self, *names: str, under: str = "") -> dict[str, pa.Array]:
+        return {name: self[under + name] for name in names}
+
+
+def bools(array: pa.Array) -> Bools:
+    return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
+
+
+def labels(names: Sequence[str | None], codes: NDArray[Any]) -> pa.Array:
+    """`names[code]` for each code."""
+    return pa.array(names, pa.string()).take(codes)
+
+
+def require(ok: Bools, reason: str) -> None:
+    if not ok.all():
+        raise BadInputError(reason)

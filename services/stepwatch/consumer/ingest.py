@@ -1,0 +1,118 @@
+"""One batch of messages into rows and dead letters, inside the caller's transaction."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from duckdb import DuckDBPyConnection
+
+from stepwatch.consumer import parts
+from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.flatten.batch import Rows, flatten
+from stepwatch.consumer.received import Received
+from stepwatch.consumer.write import write_rows
+from stepwatch.errors import BadInputError
+from stepwatch.topics.contract import Message
+from stepwatch.wire import envelope as wire
+from stepwatch.wire.v1.envelope_pb2 import Envelope
+
+# Of decompressed payloads. Flattening needs about five times as much memory.
+BATCH_BYTES = 32 << 20
+
+Refusals = list[tuple[Message, str]]
+
+
+class _Opened(NamedTuple):
+    envelope: Envelope
+    payload: bytes
+    messages: list[Message]
+
+
+def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -> int:
+    """Store the first messages, up to a batch's worth, and return how many were dealt with."""
+    parsed = [_parse(message) for message in messages]
+    received = Received(db, (e.producer_id for e in parsed if isinstance(e, Envelope)))
+    opened: list[_Opened] = []
+    refused: Refusals = []
+    size = count = 0
+    for message, envelope in zip(messages, parsed, strict=True):
+        if size >= BATCH_BYTES:
+            break
+        count += 1
+        if isinstance(envelope, BadInputError):
+            refused.append((message, str(envelope)))
+        elif envelope not in received and (item := _open(db, envelope, message, now, refused)):
+            opened.append(item)
+            size += len(item.payload)
+
+    while opened:
+        # A copy waits for the outcome of the first, which may be damaged where the copy is not.
+        firsts, copies = _without_copies(opened)
+        good, rows = _flatten_good(firsts, refused)
+        if rows is not None:
+            write_rows(db, rows)
+        for item in good:
+            received.add(item.envelope)
+        opened = [item for item in copies if item.envelope not in received]
+    received.save()
+    bury(db, refused, now)
+    return count
+
+
+def _parse(message: Message) -> Envelope | BadInputError:
+    try:
+        return wire.parse(message.value)
+    except BadInputError as error:
+        return error
+
+
+def _open(
+    db: DuckDBPyConnection, envelope: Envelope, message: Message, now: datetime, refused: Refusals
+) -> _Opened | None:
+    carriers = [message]
+    if envelope.part_count > 1:
+        if (complete := parts.stage(db, envelope, message, now)) is None:
+            return None
+        carriers = complete
+        envelope = wire.join([wire.parse(carrier.value) for carrier in carriers])
+    try:
+        return _Opened(envelope, wire.open_payload(envelope), carriers)
+    except BadInputError as error:
+        refused += [(carrier, str(error)) for carrier in carriers]
+        return None
+
+
+def _without_copies(opened: list[_Opened]) -> tuple[list[_Opened], list[_Opened]]:
+    firsts: dict[tuple[str, int], _Opened] = {}
+    copies = [
+        item
+        for item in opened
+        if firsts.setdefault((item.envelope.producer_id, item.envelope.sequence), item) is not item
+    ]
+    return list(firsts.values()), copies
+
+
+def _flatten(items: list[_Opened]) -> Rows:
+    return flatten([item.envelope for item in items], [item.payload for item in items])
+
+
+def _flatten_good(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
+    try:
+        return items, _flatten(items)
+    except BadInputError:
+        good = list(_sift(items, refused))
+        return good, _flatten(good) if good else None
+
+
+def _sift(items: list[_Opened], refused: Refusals) -> Iterator[_Opened]:
+    """The items that flatten, found by halving."""
+    try:
+        _flatten(items)
+    except BadInputError as error:
+        if len(items) == 1:
+            refused += [(message, str(error)) for message in items[0].messages]
+        else:
+            yield from _sift(items[: len(items) // 2], refused)
+            yield from _sift(items[len(items) // 2 :], refused)
+    else:
+        yield from items

@@ -1,0 +1,147 @@
+"""Reads the topics into the store, exactly once."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from duckdb import DuckDBPyConnection
+
+from stepwatch.consumer import offsets, parts
+from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.ingest import ingest
+from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.store.database import Store
+from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
+
+log = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 0.2
+_REFRESH_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+# A commit costs about the same for one message as for a thousand, so a trickle is gathered.
+_COMMIT_SECONDS = 0.2
+
+
+class Consumer:
+    """One thread calls `run` or `drain`. Any thread may call `wait_for` and `catch_up`."""
+
+    def __init__(self, reader: Reader, store: Store) -> None:
+        self._reader = reader
+        self._store = store
+        self._extents: dict[Partition, Extent] = {}
+        self._offsets: dict[Partition, int] = {}
+        self._progress = threading.Condition()
+        self._extents_asked_at = self._extents_as_of = 0.0
+        self.problem: str | None = None
+
+    def run(self, stop: threading.Event) -> None:
+        """Rides out outages of the topics and of the store. Any other error ends it."""
+        while not stop.is_set():
+            began = time.monotonic()
+            try:
+                self._advance()
+            except UnavailableError as error:
+                if self.problem is None:
+                    log.error("ingest has stopped, and will keep trying: %s", error)
+                self.problem = str(error)
+                self._extents = {}
+                stop.wait(_RETRY_SECONDS)
+                continue
+            if self.problem is not None:
+                log.info("ingest has resumed")
+                self.problem = None
+            if self._is_caught_up():
+                stop.wait(began + _COMMIT_SECONDS - time.monotonic())
+
+    def drain(self) -> None:
+        """Store what the topics hold now. Raises `UnavailableError` instead of waiting."""
+        self._refresh()
+        goal = self._extents
+        while any(
+            self._offsets[partition] < min(extent.end, self._extents[partition].end)
+            for partition, extent in goal.items()
+            if partition in self._extents
+        ):
+            self._advance()
+
+    def wait_for(self, positions: Iterable[Position], seconds: float) -> bool:
+        """Whether the messages at these positions were dealt with in time."""
+        wanted = list(positions)
+        with self._progress:
+            topics = {partition.topic for partition in self._offsets}
+            for partition, _ in wanted:
+                if topics and partition.topic not in topics:
+                    raise BadInputError(f"this consumer does not read the topic {partition.topic}")
+            return self._progress.wait_for(
+                lambda: all(self._offsets.get(p, 0) > offset for p, offset in wanted), seconds
+            )
+
+    def catch_up(self, seconds: float) -> bool:
+        """Whether everything that the topics hold now was dealt with in time."""
+        asked_at = self._extents_asked_at = time.monotonic()
+        with self._progress:
+            if not self._progress.wait_for(lambda: self._extents_as_of >= asked_at, seconds):
+                return False
+            ends = [Position(p, extent.end - 1) for p, extent in self._extents.items()]
+        return self.wait_for(ends, asked_at + seconds - time.monotonic())
+
+    def _is_caught_up(self) -> bool:
+        return all(self._offsets[p] >= extent.end for p, extent in self._extents.items())
+
+    def _advance(self) -> None:
+        due = max(time.monotonic() - _REFRESH_SECONDS, self._extents_asked_at)
+        if not self._extents or self._extents_as_of < due:
+            self._refresh()
+        try:
+            messages = self._reader.poll(_WAIT_SECONDS)
+        except OffsetLostError:
+            self._extents = {}
+            self._refresh()
+            return
+        while messages:
+            messages = messages[self._commit(messages) :]
+
+    def _refresh(self) -> None:
+        """Notice new partitions and recreated topics, and seek to what the store says."""
+        as_of = time.monotonic()
+        extents = self._reader.extents()
+        changed = _incarnations(extents) != _incarnations(self._extents)
+        resumed = self._offsets
+        if changed:
+            with self._writing() as db:
+                resumed = offsets.resume(db, extents)
+                offsets.save(db, resumed, extents)
+            self._reader.seek(resumed)
+        with self._progress:
+            self._extents, self._offsets, self._extents_as_of = extents, resumed, as_of
+            self._progress.notify_all()
+        if self._is_caught_up():
+            now = datetime.now(UTC)
+            with self._writing() as db:
+                bury(db, parts.take_overdue(db, now), now)
+
+    def _commit(self, messages: list[Message]) -> int:
+        with self._writing() as db:
+            count = ingest(db, messages, datetime.now(UTC))
+            reached = {position.partition: position.offset + 1 for position, _ in messages[:count]}
+            offsets.save(db, reached, self._extents)
+        with self._progress:
+            self._offsets.update(reached)
+            self._progress.notify_all()
+        return count
+
+    @contextmanager
+    def _writing(self) -> Iterator[DuckDBPyConnection]:
+        try:
+            with self._store.transaction() as db:
+                yield db
+        except UnavailableError:
+            self._store.reopen()
+            raise
+
+
+def _incarnations(extents: Mapping[Partition, Extent]) -> dict[Partition, str]:
+    return {partition: extent.incarnation for partition, extent in extents.items()}

@@ -1,0 +1,95 @@
+"""Flattened rows into the store, inside the caller's transaction."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from duckdb import DuckDBPyConnection
+
+from stepwatch.consumer.flatten.batch import Rows
+from stepwatch.store.database import append
+
+_KNOWN_TRACES = """
+    SELECT trace_id FROM internal.traces WHERE trace_id IN (SELECT trace_id FROM arriving)"""
+
+# A step's summary and its trace come on different topics, in either order. Take out whatever is
+# stored of the arriving steps, and put it back merged. The bounds keep history out of the scan.
+_TAKE_OUT = """
+    DELETE FROM {table} AS stored USING arriving_steps AS new
+    WHERE stored.started_at BETWEEN $first AND $last
+      AND stored.step_id = new.step_id AND stored.started_at = new.started_at
+      AND stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
+    RETURNING *"""
+
+_MERGE_STEPS = """
+    INSERT INTO steps BY NAME
+    SELECT job, run, worker, step_id, started_at, min(phase) AS phase, max(step) AS step,
+           coalesce(max(timed_ms), max(duration_ms), max(traced_ms)) AS duration_ms,
+           bool_or(traced) AS traced
+    FROM (FROM arriving_steps UNION ALL BY NAME FROM taken)
+    GROUP BY ALL
+    ORDER BY started_at"""
+
+_MERGE_MEMORY = """
+    INSERT INTO step_memory BY NAME
+    SELECT job, run, worker, step_id, started_at, allocator, min(phase) AS phase, max(step) AS step,
+           max(peak_bytes) AS peak_bytes, max(held_bytes) AS held_bytes,
+           max(limit_bytes) AS limit_bytes, arg_max(method, peak_bytes) AS method
+    FROM (FROM arriving_memory UNION ALL BY NAME FROM taken)
+    GROUP BY ALL
+    ORDER BY started_at"""
+
+_MARK_STALE = """
+    INSERT INTO internal.stale_minutes
+    SELECT job, run, worker, phase, internal.minute_end(started_at), bool_or(traced)
+    FROM arriving_steps GROUP BY ALL;
+    INSERT INTO internal.stale_series SELECT DISTINCT job, run, worker, phase FROM arriving_steps"""
+
+_SIGHTINGS = """
+    SELECT job, run, worker, min(started_at) AS started_at,
+           max(make_timestamptz(epoch_us(started_at)
+               + (coalesce(timed_ms, traced_ms, 0) * 1000)::BIGINT)) AS last_seen_at
+    FROM arriving_steps GROUP BY ALL
+    UNION ALL BY NAME
+    SELECT *, heartbeat_at AS started_at, heartbeat_at AS last_seen_at FROM arriving_heartbeats"""
+
+_TAKE_OUT_WORKERS = """
+    DELETE FROM internal.workers AS stored USING sightings AS new
+    WHERE stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
+    RETURNING *"""
+
+_MERGE_WORKERS = """
+    INSERT INTO internal.workers BY NAME
+    SELECT job, run, worker, min(started_at) AS started_at, max(last_seen_at) AS last_seen_at,
+           max(heartbeat_at) AS heartbeat_at, arg_max(status, heartbeat_at) AS status,
+           arg_max(tags, heartbeat_at) AS tags, arg_max_null(error, heartbeat_at) AS error
+    FROM (FROM sightings UNION ALL BY NAME FROM taken)
+    GROUP BY ALL"""
+
+
+def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
+    """Writing the same rows again changes nothing."""
+    db.register("arriving_steps", rows.steps)
+    db.register("arriving_memory", rows.memory)
+    db.register("arriving_heartbeats", rows.heartbeats)
+    if rows.traces:
+        _append_traces(db, rows.traces)
+    if rows.steps.num_rows:
+        span = pc.min_max(rows.steps["started_at"])
+        bounds = {"first": span["min"].as_py(), "last": span["max"].as_py()}
+        _merge(db, _TAKE_OUT.format(table="steps"), bounds, _MERGE_STEPS)
+        _merge(db, _TAKE_OUT.format(table="step_memory"), bounds, _MERGE_MEMORY)
+        db.execute(_MARK_STALE)
+    db.register("sightings", db.sql(_SIGHTINGS).to_arrow_table())
+    _merge(db, _TAKE_OUT_WORKERS, {}, _MERGE_WORKERS)
+
+
+def _merge(db: DuckDBPyConnection, take_out: str, params: dict[str, object], put: str) -> None:
+    db.register("taken", db.sql(take_out, params=params).to_arrow_table())
+    db.execute(put)
+
+
+def _append_traces(db: DuckDBPyConnection, tables: dict[str, pa.Table]) -> None:
+    db.register("arriving", tables["internal.traces"])
+    known = db.sql(_KNOWN_TRACES).to_arrow_table()["trace_id"]
+    for name, rows in tables.items():
+        new = rows.filter(pc.invert(pc.is_in(rows["trace_id"], known))) if len(known) else rows
+        append(db, name, new)

@@ -1,0 +1,1 @@
+"""A small real fleet, one of whose workers leaks."""

@@ -1,0 +1,111 @@
+"""Runs the demo, and tells its story in the terminal."""
+
+import logging
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from stepwatch.demo import fleet
+from stepwatch.errors import UnavailableError
+from stepwatch.server.http import listen, local_url
+from stepwatch.server.process import start_logging
+from stepwatch.server.remote import RemoteAccess
+from stepwatch.server.supervisor import supervise
+from stepwatch.settings import Settings
+from stepwatch.store.render import plain_rows
+from stepwatch.terminal import print_table, printable
+
+_PASS_SECONDS = 2.0
+
+_FLEET = """
+    WITH latest AS (
+        SELECT job, run, worker, phase, allocator, count(*) AS steps,
+               format_bytes(arg_max(peak_bytes, started_at)) AS peak
+        FROM step_memory WHERE peak_bytes IS NOT NULL AND run IN ($run, 'recorded') GROUP BY ALL
+    ),
+    times AS (
+        SELECT job, run, worker, phase, round(arg_max(p95_ms, window_end), 2) AS p95_ms
+        FROM rollup_latency WHERE window_minutes = 5 GROUP BY ALL
+    )
+    SELECT job, worker, phase, steps, p95_ms, peak, allocator, coalesce(rule, '') AS alert
+    FROM latest
+    JOIN times USING (job, run, worker, phase)
+    LEFT JOIN (FROM alerts WHERE state = 'firing') USING (job, run, worker, phase, allocator)
+    ORDER BY job DESC, phase DESC, worker"""
+_ALERTS = "SELECT job, worker, rule, summary FROM alerts WHERE state = 'firing' AND run = $run"
+_TRY = (
+    "select op_type, count(*) as calls, sum(duration_ns) / 1e6 as ms "
+    "from ops group by all order by ms desc limit 5"
+)
+
+
+def run_demo(settings: Settings, seconds: int, stop: threading.Event) -> None:
+    """Leaves its data folder behind, to be queried."""
+    deadline = time.monotonic() + (seconds or float("inf"))
+    start_logging(logging.WARNING)
+    with _listen(settings) as listener, ThreadPoolExecutor(1) as background:
+        data = settings.data
+        if not settings.was_given("data"):
+            data = Path(tempfile.mkdtemp(prefix="stepwatch-demo-"))
+        quick = {"data": data, "rollup_seconds": _PASS_SECONDS, "alert_seconds": _PASS_SECONDS}
+        ready, finished = threading.Event(), threading.Event()
+        server = background.submit(
+            supervise, settings.model_copy(update=quick), listener, finished, ready.set
+        )
+        try:
+            while not ready.wait(0.1) and not stop.is_set():
+                if server.done():
+                    server.result()
+            if not stop.is_set():
+                _watch(local_url(listener), data, deadline, stop)
+        finally:
+            finished.set()
+    print("Stopped. The store is still there to query.", flush=True)
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        return listen(settings.http)
+    except UnavailableError:
+        if settings.was_given("http"):
+            raise
+        return listen("127.0.0.1:0")
+
+
+def _watch(url: str, data: Path, deadline: float, stop: threading.Event) -> None:
+    run = time.strftime("demo-%Y%m%d-%H%M%S")
+    print(f"Stepwatch is at {url}, with its store in {data}.")
+    print(f"{fleet.WORKERS} workers are training, and one of them leaks. Watching...", flush=True)
+    fleet.publish_recorded_steps(url)
+    with closing(RemoteAccess(url)) as access:
+        with fleet.training(url, run):
+            shown = False
+            while not stop.wait(0.5) and time.monotonic() < deadline:
+                if not shown and access.query(_ALERTS, {"run": run}).table.num_rows:
+                    _report(access, run, data)
+                    print("The fleet trains on. Ctrl-C stops it.", flush=True)
+                    shown = True
+        access.drain()
+        _report(access, run, data)
+
+
+def _report(access: RemoteAccess, run: str, data: Path) -> None:
+    print()
+    table = access.query(_FLEET, {"run": run}).table
+    print_table(table.column_names, plain_rows(table))
+    for job, worker, rule, summary in plain_rows(access.query(_ALERTS, {"run": run}).table):
+        print("\n" + printable(f"ALERT {rule} on {job}, worker {worker}: {summary}"))
+    print(f'\nTry:\n  {_command()} sql --data {shlex.quote(str(data))} "{_TRY}"\n', flush=True)
+
+
+def _command() -> str:
+    """How to run this installation from another terminal, where its folder may be off the PATH."""
+    script = shutil.which("stepwatch", path=str(Path(sys.executable).parent))
+    return shlex.quote(script) if script else f"{shlex.quote(sys.executable)} -m stepwatch"

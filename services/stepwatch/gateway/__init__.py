@@ -1,0 +1,1 @@
+"""Stateless intake: network requests in, topic messages out."""

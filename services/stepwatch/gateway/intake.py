@@ -1,0 +1,62 @@
+"""HTTP intake. It keeps nothing, and answers success only once the topic has the data."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from stepwatch.errors import BadInputError
+from stepwatch.topics.contract import Partition, Position, Publisher
+from stepwatch.wire import envelope as wire
+
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+
+
+class TopicPosition(BaseModel):
+    topic: str
+    partition: Annotated[int, Field(ge=0, lt=1 << 31)]
+    offset: Annotated[int, Field(ge=0, lt=1 << 63)]
+
+    def position(self) -> Position:
+        return Position(Partition(self.topic, self.partition), self.offset)
+
+
+class Receipt(BaseModel):
+    positions: list[TopicPosition]
+
+    @classmethod
+    def of(cls, positions: list[Position]) -> "Receipt":
+        return cls(
+            positions=[
+                TopicPosition(topic=topic, partition=number, offset=offset)
+                for (topic, number), offset in positions
+            ]
+        )
+
+
+async def read_body(request: Request, most_bytes: int) -> bytes:
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > most_bytes:
+            raise HTTPException(413, f"the body is over the limit of {most_bytes >> 20} MiB")
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def intake_routes(publisher: Publisher) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(
+        "/v1/envelopes",
+        openapi_extra={"requestBody": {"content": {"application/x-protobuf": _BINARY}}},
+    )
+    async def publish_envelope(request: Request) -> Receipt:
+        """Publish one `stepwatch.wire.v1.Envelope`. Sending it twice stores it once."""
+        envelope = wire.parse(await read_body(request, wire.MAX_ENVELOPE_BYTES))
+        if envelope.part_count:
+            raise BadInputError("send the envelope whole; the gateway cuts it into parts")
+        return Receipt.of(await run_in_threadpool(publisher.publish, [envelope]))
+
+    return router

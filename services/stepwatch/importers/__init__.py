@@ -1,0 +1,1 @@
+"""Files in, payloads out: one module per format."""

@@ -1,0 +1,76 @@
+"""Files and folders into payloads, each with the run that it belongs to."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepwatch.importers.content import read_content
+from stepwatch.importers.step_stats import parse_step_stats
+from stepwatch.wire.envelope import Origin
+from stepwatch.wire.ids import derived_id
+from stepwatch.wire.times import first_start_micros
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS, Topic
+from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase, Step, Trace
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the user said of the files."""
+
+    job: str
+    run: str | None = None
+    worker: str | None = None
+    phase: Phase | None = None
+
+
+@dataclass(frozen=True)
+class Piece:
+    origin: Origin
+    topic: Topic
+    payload: Payload
+
+
+def list_files(paths: Iterable[Path]) -> list[Path]:
+    """Each file once, in natural order. Hidden files inside folders are passed over."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        inside = (
+            file
+            for file in path.rglob("*")
+            if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts)
+        )
+        files += sorted(inside, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(20), str(f)))
+    return list(dict.fromkeys(files))
+
+
+def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
+    """Raises `BadInputError`, whose message does not repeat the path.
+
+    A step's id comes from its content and labels, so a second import, in any format, adds nothing.
+    """
+    stats = parse_step_stats(read_content(path))
+    folder = Path(path.absolute().parent).resolve().name
+    origin = Origin(labels.job, labels.run or folder or "import", labels.worker or "0")
+    phase, number = labels.phase or PHASE_TRAIN, number_in_name(path)
+    content = stats.SerializeToString(deterministic=True)
+    step = Step(
+        id=derived_id(origin.job, origin.run, origin.worker, phase, number, content),
+        number=number,
+        phase=phase,
+        started_at_micros=first_start_micros(stats) or _saved_at_micros(path),
+    )
+    yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[Trace(step=step, step_stats=stats)]))
+
+
+def number_in_name(path: Path) -> int | None:
+    numbers = re.findall(r"[0-9]+", path.name)
+    return int(numbers[-1]) if numbers and int(numbers[-1]) < 1 << 63 else None
+
+
+def _saved_at_micros(path: Path) -> int:
+    return max(min(path.stat().st_mtime_ns, time.time_ns()) // 1000, 1)

@@ -1,0 +1,50 @@
+"""How a command reaches the store: through the server that holds it, or by opening it."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Protocol
+
+from stepwatch.config import DEFAULT_URL
+from stepwatch.errors import UnavailableError
+from stepwatch.server.local import LocalAccess
+from stepwatch.server.remote import RemoteAccess
+from stepwatch.settings import Settings
+from stepwatch.store.folder import FolderLock
+from stepwatch.store.guard import Result
+from stepwatch.topics.contract import Position, Publisher
+
+_PATIENCE_SECONDS = 15
+
+
+class Access(Protocol):
+    def publisher(self) -> Publisher: ...
+
+    def query(self, sql: str, params: Mapping[str, Any]) -> Result: ...
+
+    def wait(self, positions: Sequence[Position]) -> list[str]:
+        """Block until these are stored and rolled up. Returns why any became dead letters."""
+
+    def drain(self) -> None:
+        """Block until all that the topics hold now is stored and rolled up."""
+
+
+@contextmanager
+def connect(settings: Settings) -> Iterator[Access]:
+    """With neither a URL nor a folder set, a server at the default URL comes first."""
+    url = settings.url
+    if url is None and not settings.was_given("data") and RemoteAccess(DEFAULT_URL).answers():
+        url = DEFAULT_URL
+    with FolderLock(settings.data) as lock:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while url is None and (holder := lock.acquire_or_find_server()):
+            if RemoteAccess(holder).answers():
+                url = holder
+            elif time.monotonic() > deadline:
+                raise UnavailableError(
+                    f"the server at {holder} holds {settings.data}, but is silent"
+                )
+            else:
+                time.sleep(0.1)
+        with closing(LocalAccess(settings) if url is None else RemoteAccess(url)) as access:
+            yield access

@@ -1,0 +1,52 @@
+"""The process that holds the store: consumer, scheduled jobs and web, with intake beside them."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from stepwatch.consumer.loop import Consumer
+from stepwatch.errors import UnavailableError
+from stepwatch.gateway.intake import intake_routes
+from stepwatch.server.http import local_url, make_app, serving
+from stepwatch.server.progress import progress_routes
+from stepwatch.server.schedule import Schedule
+from stepwatch.settings import Settings
+from stepwatch.store.database import Store
+from stepwatch.store.folder import FolderLock
+from stepwatch.store.guard import Limits
+from stepwatch.topics.transport import Transport
+from stepwatch.web.query import query_routes
+
+log = logging.getLogger(__name__)
+
+
+def run_consumer(
+    settings: Settings,
+    listener: socket.socket,
+    stop: threading.Event,
+    on_ready: Callable[[], object] = lambda: None,
+) -> None:
+    transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
+    with ExitStack() as stack:
+        lock = stack.enter_context(FolderLock(settings.data))
+        if other := lock.acquire_or_find_server():
+            raise UnavailableError(f"the server at {other} already holds {settings.data}")
+        store = stack.enter_context(closing(Store(settings.data, settings.store_memory_mb)))
+        publisher = stack.enter_context(closing(transport.publisher()))
+        consumer = Consumer(stack.enter_context(closing(transport.reader())), store)
+        schedule = Schedule(store, settings)
+        routers = [
+            intake_routes(publisher),
+            query_routes(store, Limits(settings.query_seconds, settings.query_rows)),
+            progress_routes(consumer, store, schedule),
+        ]
+        app = make_app(routers, lambda: consumer.problem or schedule.problem)
+        stack.enter_context(serving(app, listener))
+        stack.enter_context(schedule.running())
+        lock.announce(local_url(listener))
+        stack.callback(lock.withdraw)
+        log.info("listening on %s, with the store in %s", local_url(listener), settings.data)
+        on_ready()
+        consumer.run(stop)

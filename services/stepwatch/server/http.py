@@ -1,0 +1,89 @@
+"""Listening for HTTP: the socket, the routes that every service has, and the server's thread."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.settings import split_address
+
+
+def listen(address: str) -> socket.socket:
+    host, port = split_address(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise UnavailableError(f"cannot listen on {address}: {reason}") from error
+    # Accepted sockets inherit this. Without it, every small answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def local_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def make_app(routers: list[APIRouter], find_problem: Callable[[], str | None]) -> FastAPI:
+    # The interactive docs pages would load their scripts from a CDN.
+    app = FastAPI(title="Stepwatch", version=version("stepwatch"), docs_url=None, redoc_url=None)
+    for router in routers:
+        app.include_router(router)
+
+    @app.exception_handler(BadInputError)
+    def refuse(request: Request, error: BadInputError) -> Response:
+        return JSONResponse({"detail": str(error)}, 400)
+
+    @app.exception_handler(UnavailableError)
+    def defer(request: Request, error: UnavailableError) -> Response:
+        return JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})
+
+    @app.exception_handler(ClientDisconnect)
+    def forget(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        """200 while the process is alive."""
+        return {"service": "stepwatch", "status": "ok"}
+
+    @app.get("/readyz")
+    async def readiness() -> dict[str, str]:
+        """503, with the reason, while the service cannot do its work."""
+        if problem := find_problem():
+            raise UnavailableError(problem)
+        return {"status": "ready"}
+
+    return app
+
+
+@contextmanager
+def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    """Answers requests while the block runs, and finishes those in flight when it ends."""
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        while not server.started:
+            if not thread.is_alive():
+                raise UnavailableError("the HTTP server did not start")
+            time.sleep(0.01)
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

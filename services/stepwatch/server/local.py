@@ -1,0 +1,58 @@
+"""A data folder that no server holds, opened for the length of one command."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property
+from typing import Any
+
+from stepwatch.consumer.dead_letters import reasons_at
+from stepwatch.consumer.loop import Consumer
+from stepwatch.errors import UnavailableError
+from stepwatch.server.schedule import Schedule
+from stepwatch.settings import Settings
+from stepwatch.store.database import Store
+from stepwatch.store.guard import Limits, Result, run_query
+from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.transport import Transport
+
+
+class LocalAccess:
+    """The caller holds the folder's lock. Only `drain` ever reads Kafka."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
+        self._opened = ExitStack()
+        self._drained = False
+
+    @cached_property
+    def _store(self) -> Store:
+        store = Store(self._settings.data, self._settings.store_memory_mb)
+        return self._opened.enter_context(closing(store))
+
+    def publisher(self) -> Publisher:
+        return self._transport.publisher()
+
+    def query(self, sql: str, params: Mapping[str, Any]) -> Result:
+        if self._settings.kafka is None and not self._drained:
+            self.drain()
+        limits = Limits(self._settings.query_seconds, self._settings.query_rows)
+        return run_query(self._store, sql, params, limits)
+
+    def wait(self, positions: Sequence[Position]) -> list[str]:
+        if self._settings.kafka is not None:
+            raise UnavailableError(
+                f"Kafka has the data, but no consumer holds {self._settings.data} to store it: "
+                "run `stepwatch consumer`, name one with --url, or pass --no-wait"
+            )
+        self.drain()
+        return reasons_at(self._store, positions)
+
+    def drain(self) -> None:
+        with closing(self._transport.reader()) as reader:
+            Consumer(reader, self._store).drain()
+        Schedule(self._store, self._settings).run_now()
+        self._drained = True
+
+    def close(self) -> None:
+        self._opened.close()

@@ -1,0 +1,61 @@
+"""A running server, as a command sees it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from stepwatch.client.http import GatewayPublisher, Reply, Server
+from stepwatch.errors import StepwatchError, UnavailableError
+from stepwatch.store.guard import Result
+from stepwatch.store.render import ARROW
+from stepwatch.topics.contract import Position, Publisher
+
+_PROBE_SECONDS = 3
+
+
+class RemoteAccess:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        # The server limits a query's time, so this side does not.
+        self._server = Server(url, timeout_seconds=None)
+
+    def answers(self) -> bool:
+        probe = Server(self._url, _PROBE_SECONDS)
+        try:
+            return b"stepwatch" in probe.request("GET", "/healthz").body
+        except StepwatchError:
+            return False
+        finally:
+            probe.close()
+
+    def publisher(self) -> Publisher:
+        return GatewayPublisher(self._url)
+
+    def query(self, sql: str, params: Mapping[str, Any]) -> Result:
+        reply = self._post("/v1/query", {"sql": sql, "params": dict(params)}, ARROW)
+        table = pa.ipc.open_stream(reply.body).read_all()
+        return Result(table, reply.headers["Stepwatch-Truncated"] == "true")
+
+    def wait(self, positions: Sequence[Position]) -> list[str]:
+        return self._wait([{"topic": t, "partition": n, "offset": o} for (t, n), o in positions])
+
+    def drain(self) -> None:
+        self._wait(None)
+
+    def _wait(self, positions: list[dict[str, Any]] | None) -> list[str]:
+        while True:
+            reply = self._post("/v1/wait", {"positions": positions, "run_jobs": True})
+            answer = json.loads(reply.body)
+            if answer["done"]:
+                return list(answer["refused"])
+            if answer["problem"]:
+                raise UnavailableError(f"the topics have the data, but {answer['problem']}")
+
+    def _post(self, path: str, body: object, accept: str = "application/json") -> Reply:
+        headers = {"Content-Type": "application/json", "Accept": accept}
+        return self._server.request("POST", path, json.dumps(body).encode(), headers)
+
+    def close(self) -> None:
+        self._server.close()

@@ -1,0 +1,74 @@
+"""The settings of the commands and services, checked once at start."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from stepwatch import config
+from stepwatch.errors import BadInputError, UsageError
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise BadInputError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+def _default_data() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "stepwatch"
+
+
+Address = Annotated[str, AfterValidator(_address)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+    data: Folder = Field(
+        default_factory=_default_data,
+        description="The data folder. By default, `~/.local/share/stepwatch`.",
+    )
+    url: str | None = Field(
+        default=None, description="The server that commands and clients talk to."
+    )
+    kafka: str | None = Field(
+        None, description="Kafka brokers, as `HOST:PORT,...`. Unset, the topics are embedded."
+    )
+    topic_prefix: str = Field(
+        config.DEFAULT_TOPIC_PREFIX,
+        pattern=r"^[A-Za-z0-9._-]{1,200}$",
+        description="What the topics' names start with. One prefix feeds one store.",
+    )
+    http: Address = Field(config.DEFAULT_HTTP, description="Where a service listens for HTTP.")
+    store_memory_mb: int = Field(
+        2048, ge=128, description="DuckDB's memory limit, shared by ingest and queries."
+    )
+    query_seconds: float = Field(30, gt=0, description="A query is stopped after this long.")
+    query_rows: int = Field(100_000, gt=0, description="A result is cut after this many rows.")
+    rollup_seconds: float = Field(10, gt=0, description="The time between rollup passes.")
+    alert_seconds: float = Field(10, gt=0, description="The time between alert passes.")
+
+    def was_given(self, name: str) -> bool:
+        return name in self.model_fields_set
+
+
+def load(**flags: Any) -> Settings:
+    values = config.merge(config.layers(flags, Settings.model_fields))
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(str(part) for part in first["loc"])
+        if first["type"] == "extra_forbidden":
+            raise UsageError(f"there is no setting named {name}") from error
+        reason = first["msg"].removeprefix("Value error, ")
+        raise UsageError(f"setting {name}: {reason}") from error

@@ -1,0 +1,131 @@
+"""The open DuckDB file. One process holds it, and its threads each take a cursor."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+
+from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.store.comments import apply_comments
+from stepwatch.store.migrate import find_pending, migrate, read_migrations
+
+FILE_NAME = "stepwatch.duckdb"
+
+# The order matters: nothing can be set after the last.
+_LOCK_DOWN = """
+    SET GLOBAL TimeZone = 'UTC';
+    SET GLOBAL python_enable_replacements = false;
+    SET GLOBAL enable_external_access = false;
+    SET GLOBAL lock_configuration = true"""
+
+# Failures of the disk, of memory or of the instance, as opposed to faults in our SQL.
+_OUTAGES = (
+    duckdb.ConnectionException,
+    duckdb.FatalException,
+    duckdb.InterruptException,
+    duckdb.IOException,
+    duckdb.OutOfMemoryException,
+    duckdb.TransactionException,
+)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+class Store:
+    """The caller holds the folder's lock (see `folder.py`).
+
+    Nothing in this process may open the file by other means: closing it would drop DuckDB's lock.
+    """
+
+    def __init__(self, folder: Path, memory_mb: int = 2048) -> None:
+        self.folder = folder
+        self._path = folder / FILE_NAME
+        self._memory_mb = memory_mb
+        self._changed = threading.Condition()
+        self._cursors: set[DuckDBPyConnection] = set()
+        self._db: DuckDBPyConnection | None = self._open()
+
+    def _open(self) -> DuckDBPyConnection:
+        migrations = read_migrations()
+        try:
+            if self._path.exists():
+                # Opening to write would checkpoint a file that we may have to leave untouched.
+                with duckdb.connect(self._path, read_only=True) as db:
+                    find_pending(db, migrations)
+            db = duckdb.connect(self._path, config={"memory_limit": f"{self._memory_mb}MiB"})
+            try:
+                migrate(db, migrations)
+                apply_comments(db)
+                db.execute(_LOCK_DOWN)
+            except BaseException:
+                db.close()
+                raise
+        except BadInputError as error:
+            raise BadInputError(f"cannot open {self._path}: {error}") from error
+        except (*_OUTAGES, duckdb.SerializationException) as error:
+            raise UnavailableError(f"cannot open {self._path}: {first_line(error)}") from error
+        return db
+
+    @contextmanager
+    def cursor(self) -> Iterator[DuckDBPyConnection]:
+        """A connection for one thread. Leaving the block rolls back what was not committed."""
+        try:
+            with self._changed:
+                if self._db is None:
+                    raise UnavailableError("the store is closed")
+                cursor = self._db.cursor()
+                self._cursors.add(cursor)
+            try:
+                yield cursor
+            finally:
+                with self._changed:
+                    self._cursors.remove(cursor)
+                    self._changed.notify_all()
+                    cursor.close()
+        except _OUTAGES as error:
+            raise UnavailableError(f"the store failed: {first_line(error)}") from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[DuckDBPyConnection]:
+        """Commits if the block ends well. A commit can raise though it was stored, so after
+        `UnavailableError`, `reopen` and read the progress again.
+
+        Never catch a DuckDB error inside the block: an aborted transaction commits as nothing.
+        """
+        with self.cursor() as cursor:
+            cursor.begin()
+            yield cursor
+            cursor.commit()
+
+    def reopen(self) -> None:
+        """A failed checkpoint, or a query that ran out of memory, can invalidate the instance."""
+        self.close()
+        db = self._open()
+        with self._changed:
+            self._db = db
+
+    def close(self) -> None:
+        """Interrupts whatever is running, and waits for it."""
+        with self._changed:
+            db, self._db = self._db, None
+            while self._cursors:
+                for cursor in self._cursors:
+                    cursor.interrupt()
+                self._changed.wait(0.1)
+        if db is not None:
+            with suppress(*_OUTAGES):
+                db.close()
+
+
+def append(db: DuckDBPyConnection, table: str, rows: pa.Table) -> None:
+    """Insert rows by column name. `table` is one of our own names, never a user's."""
+    if rows.num_rows:
+        db.register("appended", rows)
+        db.execute(f"INSERT INTO {table} BY NAME FROM appended")
+        db.unregister("appended")

@@ -1,0 +1,48 @@
+"""Query results as plain Python values that JSON can hold."""
+
+import base64
+import math
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from stepwatch.errors import BadInputError
+
+ARROW = "application/vnd.apache.arrow.stream"
+
+
+def plain_rows(table: pa.Table) -> list[list[Any]]:
+    """Times are ISO 8601, bytes are base64, maps are objects, and NaN and infinities are text."""
+    columns = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        try:
+            values = column.to_pylist(maps_as_pydicts="lossy")
+        except (OverflowError, ValueError, TypeError) as error:
+            raise BadInputError(f"cannot show column {name} ({error}): cast it to text") from error
+        columns.append([_plain(value) for value in values])
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case Decimal():
+            return int(value) if value.as_tuple().exponent == 0 else float(value)
+        case date() | time():
+            return value.isoformat()
+        case bytes():
+            return base64.b64encode(value).decode()
+        case pa.MonthDayNano():
+            months = f"{value.months}M" if value.months else ""
+            return f"P{months}{value.days}DT{Decimal(value.nanoseconds).scaleb(-9).normalize():f}S"
+        case dict():
+            return {str(_plain(key)): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case _:
+            return str(value)

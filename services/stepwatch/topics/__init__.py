@@ -1,0 +1,1 @@
+"""Durable, ordered queues of envelopes: Kafka, or a SQLite file."""

@@ -1,0 +1,71 @@
+"""What every transport offers. One test suite holds them all to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from stepwatch.wire.envelope import TOPIC_SUFFIXES
+from stepwatch.wire.v1.envelope_pb2 import Envelope, Topic
+
+
+class Partition(NamedTuple):
+    topic: str
+    number: int
+
+
+class Position(NamedTuple):
+    partition: Partition
+    offset: int
+
+
+class Message(NamedTuple):
+    position: Position
+    value: bytes
+
+
+class Extent(NamedTuple):
+    """The offsets that a partition holds, from `start` up to but not including `end`.
+
+    Offsets mean something only within one `incarnation`, which is `transport:id` and changes when
+    the topic is made again.
+    """
+
+    incarnation: str
+    start: int
+    end: int
+
+
+class Publisher(Protocol):
+    def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
+        """Block until the topics hold every envelope, and give the position of its last part.
+
+        Safe to call from several threads. One worker's envelopes on one topic keep their order.
+        After `UnavailableError` any of them may have arrived: send them all again.
+        """
+
+    def close(self) -> None: ...
+
+
+class Reader(Protocol):
+    """Reads all the topics of one prefix, from one thread. It remembers no progress of its own."""
+
+    def extents(self) -> dict[Partition, Extent]:
+        """Ask the transport what it holds now, making missing topics. Raises `UnavailableError`."""
+
+    def seek(self, offsets: Mapping[Partition, int]) -> None:
+        """Read these partitions, each from its offset, and no others."""
+
+    def poll(self, wait_seconds: float) -> list[Message]:
+        """A bounded amount from each partition, in order; empty if nothing came in time.
+
+        Raises `OffsetLostError` when an offset is no longer on its topic, and never skips.
+        """
+
+    def close(self) -> None: ...
+
+
+class OffsetLostError(Exception):
+    """Ask for the extents again, and seek."""
+
+
+def topic_names(prefix: str) -> dict[Topic, str]:
+    return {topic: f"{prefix}.{suffix}" for topic, suffix in TOPIC_SUFFIXES.items()}

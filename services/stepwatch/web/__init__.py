@@ -1,0 +1,1 @@
+"""What the consumer's port serves from the store."""

@@ -1,0 +1,48 @@
+"""SQL over HTTP."""
+
+from typing import Annotated, Any
+
+import pyarrow as pa
+from fastapi import APIRouter, Header, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from stepwatch.store.database import Store
+from stepwatch.store.guard import Limits, run_query
+from stepwatch.store.render import ARROW, plain_rows
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    sql: str = Field(max_length=1 << 20)
+    params: dict[str, Any] = Field({}, description="Values for `$name` in the query.")
+
+
+class Answer(BaseModel):
+    columns: list[str]
+    rows: list[list[Any]]
+    truncated: bool = Field(description="Whether the result was cut at the row limit.")
+
+
+def query_routes(store: Store, limits: Limits) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/query", response_model=Answer, responses={200: {"content": {ARROW: {}}}})
+    def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
+        """Run one read-only SELECT. The `Stepwatch-Truncated` header says if it was cut."""
+        result = run_query(store, body.sql, body.params, limits)
+        headers = {"Stepwatch-Truncated": str(result.truncated).lower()}
+        if ARROW not in accept:
+            answer = {
+                "columns": result.table.column_names,
+                "rows": plain_rows(result.table),
+                "truncated": result.truncated,
+            }
+            return JSONResponse(answer, headers=headers)
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, result.table.schema) as stream:
+            stream.write_table(result.table)
+        return Response(memoryview(sink.getvalue()), media_type=ARROW, headers=headers)
+
+    return router

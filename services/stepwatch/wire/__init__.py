@@ -1,0 +1,1 @@
+"""The messages that producers and the consumer share."""

@@ -1,0 +1,97 @@
+from stepwatch.wire.v1 import step_stats_pb2 as _step_stats_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATUS_UNSPECIFIED: _ClassVar[Status]
+    STATUS_RUNNING: _ClassVar[Status]
+    STATUS_FINISHED: _ClassVar[Status]
+    STATUS_FAILED: _ClassVar[Status]
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PHASE_UNSPECIFIED: _ClassVar[Phase]
+    PHASE_TRAIN: _ClassVar[Phase]
+    PHASE_INFER: _ClassVar[Phase]
+STATUS_UNSPECIFIED: Status
+STATUS_RUNNING: Status
+STATUS_FINISHED: Status
+STATUS_FAILED: Status
+PHASE_UNSPECIFIED: Phase
+PHASE_TRAIN: Phase
+PHASE_INFER: Phase
+
+class Payload(_message.Message):
+    __slots__ = ("heartbeat", "steps", "traces")
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TRACES_FIELD_NUMBER: _ClassVar[int]
+    heartbeat: Heartbeat
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    traces: _containers.RepeatedCompositeFieldContainer[Trace]
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("at_micros", "status", "tags", "error")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    at_micros: int
+    status: Status
+    tags: _containers.ScalarMap[str, str]
+    error: str
+    def __init__(self, at_micros: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_NANOS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    number: int
+    phase: Phase
+    started_at_micros: int
+    duration_nanos: int
+    memory: _containers.RepeatedCompositeFieldContainer[Memory]
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("allocator", "peak_bytes", "held_bytes", "limit_bytes", "method")
+    ALLOCATOR_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    allocator: str
+    peak_bytes: int
+    held_bytes: int
+    limit_bytes: int
+    method: str
+    def __init__(self, allocator: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., method: _Optional[str] = ...) -> None: ...
+
+class Trace(_message.Message):
+    __slots__ = ("step", "index", "step_stats")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    STEP_STATS_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    index: int
+    step_stats: _step_stats_pb2.StepStats
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., index: _Optional[int] = ..., step_stats: _Optional[_Union[_step_stats_pb2.StepStats, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,175 @@
+import math
+import random
+from collections import defaultdict
+from statistics import fmean
+
+import pytest
+
+from stepwatch.rollups import latency, refresh
+from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.wire.envelope import Origin
+from stepwatch.wire.v1.payload_pb2 import Memory
+from stepwatch.wire.v1.step_stats_pb2 import StepStats
+from tests.support.pipeline import START_MICROS, make_step, seal_steps, seal_trace
+
+SERIES = ("job", "run", "worker", "phase")
+
+
+def rolling(rows, keys, lengths=(1, 5, 60)):
+    """Each window and its rows, straight from the definition."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append((row["started_at"].timestamp(), row))
+    return {
+        (*key, minutes, end): [row for at, row in members if end - 60 * minutes <= at < end]
+        for key, members in groups.items()
+        for end in {at // 60 * 60 + 60 for at, _ in members}
+        for minutes in lengths
+    }
+
+
+def known(rows, column):
+    return sorted(row[column] for row in rows if row[column] is not None)
+
+
+def percentiles(values):
+    def at(share):
+        return values[math.ceil(share * len(values) - 1e-9) - 1] if values else None
+
+    return {"p50_ms": at(0.5), "p95_ms": at(0.95), "p99_ms": at(0.99), "max_ms": at(1)}
+
+
+def times(rows):
+    values = known(rows, "duration_ms")
+    return {"steps": len(rows), "mean_ms": fmean(values) if values else None, **percentiles(values)}
+
+
+def sizes(rows):
+    peaks = known(rows, "peak_bytes")
+    return {
+        "steps": len(rows),
+        "known_peaks": len(peaks),
+        "max_peak_bytes": max(peaks, default=None),
+        "mean_peak_bytes": fmean(peaks) if peaks else None,
+        "min_held_bytes": min(known(rows, "held_bytes"), default=None),
+    }
+
+
+def assert_table(pipeline, table, keys, expected):
+    rows = pipeline.rows(f"FROM {table}")
+    stored = {
+        (*(row[k] for k in keys), row.get("window_minutes", 1), row["window_end"].timestamp()): row
+        for row in rows
+    }
+    assert len(rows) == len(stored)
+    assert stored.keys() == expected.keys()
+    for key, figures in expected.items():
+        for name, value in figures.items():
+            wanted = pytest.approx(value, rel=1e-12) if isinstance(value, float) else value
+            assert stored[key][name] == wanted, (table, key, name)
+
+
+def assert_equals_recomputation(pipeline):
+    steps, memory = pipeline.rows("FROM steps"), pipeline.rows("FROM step_memory")
+    expected = {key: times(rows) for key, rows in rolling(steps, SERIES).items()}
+    assert_table(pipeline, "rollup_latency", SERIES, expected)
+
+    keys = (*SERIES, "allocator")
+    expected = {key: sizes(rows) for key, rows in rolling(memory, keys).items()}
+    assert_table(pipeline, "rollup_memory", keys, expected)
+
+    expected = {}
+    for key, rows in rolling(steps, ("job", "phase")).items():
+        ids = {row["step_id"] for row in rows}
+        used = [row for row in memory if row["step_id"] in ids]
+        peaks = {
+            name: sizes([row for row in used if row["allocator"] == name])["max_peak_bytes"]
+            for name in known(used, "allocator")
+        }
+        workers = len({(row["run"], row["worker"]) for row in rows})
+        expected[key] = {**times(rows), "workers": workers, "max_peak_bytes": peaks}
+    assert_table(pipeline, "rollup_jobs", ("job", "phase"), expected)
+
+    keys = ("job", "run", "op_type")
+    ops = pipeline.rows("SELECT *, duration_ns / 1e6 AS ms FROM ops")
+    expected = {
+        key: {
+            "calls": len(rows),
+            "total_ms": sum(known(rows, "ms")),
+            **percentiles(known(rows, "ms")),
+        }
+        for key, rows in rolling(ops, keys, [1]).items()
+    }
+    assert expected
+    assert_table(pipeline, "rollup_ops", keys, expected)
+
+
+def random_envelopes(noise, sealer):
+    def sometimes(value):
+        return value if noise.random() < 0.8 else None
+
+    for number in range(260):
+        origin = Origin(noise.choice("ab"), noise.choice("rs"), noise.choice("01"))
+        minute = noise.choice([0, 1, 4, 5, 6, 58, 59, 60, 61, 64, 120, 121, 2000, 2001])
+        second = noise.choice([0, 59.999999, noise.uniform(0, 59)])
+        step = make_step(number, minute * 60 + second, phase=noise.choice([1, 1, 2]))
+        if noise.random() < 0.2:
+            nodes = [
+                {
+                    "node_name": "n",
+                    "timeline_label": noise.choice(["n = Add()", "n = Mul()", ""]),
+                    "all_start_micros": START_MICROS,
+                    "all_end_rel_micros": noise.randrange(1, 900),
+                }
+                for _ in range(3)
+            ]
+            yield seal_trace(sealer, StepStats(dev_stats=[{"node_stats": nodes}]), step, 0, origin)
+        if noise.random() < 0.9:
+            step.duration_nanos = noise.randrange(10**9)
+        for name in noise.sample(["host", "cuda:0"], noise.randrange(3)):
+            peak, held = (sometimes(noise.randrange(1 << 36)) for _ in range(2))
+            step.memory.append(Memory(allocator=name, peak_bytes=peak, held_bytes=held))
+        yield seal_steps(sealer, [step], origin)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, monkeypatch, seed):
+    if seed % 2:
+        monkeypatch.setattr(refresh, "_SLICE_SERIES_MINUTES", 8)
+        monkeypatch.setattr(latency, "CHUNK_STEPS", 150)
+    noise = random.Random(seed)
+    envelopes = list(random_envelopes(noise, pipeline.sealer))
+    noise.shuffle(envelopes)
+    while envelopes:
+        count = noise.choice([1, 2, 40, 90])
+        pipeline.send(*envelopes[:count])
+        envelopes = envelopes[count:]
+        if noise.random() < 0.7 or not envelopes:
+            refresh_rollups(pipeline.store)
+    assert_equals_recomputation(pipeline)
+
+
+def test_late_step_corrects_its_windows_and_touches_no_others(pipeline):
+    minutes = [0, 10, 14, 15, 69, 70]
+    pipeline.send_steps([make_step(m, m * 60, duration_nanos=10**6) for m in minutes])
+    refresh_rollups(pipeline.store)
+    with pipeline.store.transaction() as db:
+        db.execute("UPDATE rollup_latency SET max_ms = -1")
+    pipeline.send_steps([make_step(11, 10 * 60 + 30, duration_nanos=9 * 10**6)])
+    refresh_rollups(pipeline.store)
+    assert pipeline.tuples(
+        """SELECT window_minutes, (epoch_us(window_end) - $start) // 60000000 - 1, max_ms
+           FROM rollup_latency WHERE max_ms <> -1 ORDER BY ALL""",
+        start=START_MICROS,
+    ) == [(1, 10, 9), (5, 10, 9), (5, 14, 9), (60, 10, 9), (60, 14, 9), (60, 15, 9), (60, 69, 9)]
+
+
+def test_interrupted_pass_is_done_again(pipeline, monkeypatch):
+    pipeline.send_steps([make_step(duration_nanos=10**6)])
+    with monkeypatch.context() as broken:
+        broken.setattr(latency, "insert_jobs", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            refresh_rollups(pipeline.store)
+    assert pipeline.rows("FROM rollup_latency") == []
+    refresh_rollups(pipeline.store)
+    assert pipeline.value("SELECT count(*) FROM rollup_jobs") == 3

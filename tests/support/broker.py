@@ -1,0 +1,75 @@
+"""A real Apache Kafka broker on loopback, from Maven Central's jars, with its default limits."""
+
+import base64
+import hashlib
+import re
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+from tests.support.programs import ROOT, free_port, missing, need, wait_until
+
+POM = Path(__file__).with_name("kafka-pom.xml")
+JAVA_FLAGS = ["-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+
+
+def find_java():
+    java = need("java")
+    banner = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
+    version = re.search(r'version "(\d+)', banner)
+    if not version or int(version[1]) < 17:
+        missing("Kafka needs Java 17 or later")
+    return java
+
+
+def fetch_jars():
+    folder = ROOT / ".tools" / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            jars = Path(scratch, "jars")
+            pom = Path(scratch, "pom.xml")
+            pom.write_bytes(POM.read_bytes())
+            goal = ["dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
+            subprocess.run([need("mvn"), "-q", "-B", "-f", pom, *goal], check=True)
+            jars.rename(folder)
+    return folder
+
+
+class Broker:
+    def __init__(self, folder):
+        self._java = [find_java(), *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
+        self._port, controller = free_port(), free_port()
+        self.address = f"127.0.0.1:{self._port}"
+        self._log = folder / "broker.log"
+        self._settings = folder / "server.properties"
+        self._settings.write_text(
+            "process.roles=broker,controller\n"
+            "node.id=1\n"
+            f"controller.quorum.voters=1@127.0.0.1:{controller}\n"
+            f"listeners=PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller}\n"
+            "controller.listener.names=CONTROLLER\n"
+            "offsets.topic.replication.factor=1\n"
+            f"log.dirs={folder / 'logs'}\n"
+        )
+        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}"]
+        subprocess.run([*self._java, *tool, "-c", self._settings], check=True, capture_output=True)
+
+    def start(self):
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*self._java, "kafka.Kafka", self._settings], stdout=log, stderr=log
+            )
+        wait_until(self._listens)
+
+    def _listens(self):
+        assert self.process.poll() is None, self._log.read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()

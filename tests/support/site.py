@@ -1,0 +1,91 @@
+"""One installation as a user has it: a data folder, a transport, and real commands."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+
+import httpx
+
+import stepwatch
+from stepwatch.topics.transport import Transport
+from tests.support.programs import free_port, wait_until
+
+COMMAND = [sys.executable, "-m", "stepwatch"]
+
+
+class Service:
+    def __init__(self, site, command, arguments, port, env):
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = site.folder / f"{command}-{uuid.uuid4().hex[:6]}.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, command, "--http", f"127.0.0.1:{self.port}", *arguments],
+                env=site.env | env,
+                stdout=log,
+                stderr=log,
+            )
+
+    def is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        try:
+            return httpx.get(f"{self.url}/readyz", trust_env=False).status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def post(self, path, **request):
+        return httpx.post(self.url + path, timeout=60, trust_env=False, **request)
+
+    def rows(self, sql, **params):
+        return stepwatch.query(sql, params, url=self.url).to_pylist(maps_as_pydicts="strict")
+
+    def settle(self):
+        waited = self.post("/v1/wait", json={"run_jobs": True, "timeout_seconds": 55})
+        assert waited.json()["done"], self.log.read_text()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+
+class Site:
+    def __init__(self, folder, kafka=None):
+        self.folder = folder
+        self.data = folder / "data"
+        self.kafka = kafka
+        self.prefix = f"test-{uuid.uuid4().hex[:8]}"
+        self.transport = Transport(kafka, self.data, self.prefix)
+        self.env = os.environ | {
+            "STEPWATCH_DATA": str(self.data),
+            "STEPWATCH_KAFKA": kafka or "",
+            "STEPWATCH_TOPIC_PREFIX": self.prefix,
+        }
+        self._services = []
+
+    def start(self, command="serve", *arguments, port=None, wait=True, env=None):
+        service = Service(self, command, arguments, port, env or {})
+        self._services.append(service)
+        if wait:
+            wait_until(service.is_ready)
+        return service
+
+    def run(self, *arguments, status=0, env=None, **options):
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=True,
+            **options,
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    def sql(self, query):
+        return json.loads(self.run("sql", query, "--format", "json").stdout)
+
+    def close(self):
+        for service in self._services:
+            service.process.kill()
+            service.process.wait()
