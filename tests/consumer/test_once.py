@@ -70,7 +70,7 @@ def test_same_trace_from_another_producer_adds_nothing_but_a_second_trace_does(p
 
 
 def test_bad_messages_become_dead_letters_and_their_neighbours_are_stored(pipeline):
-    def sealed(payload, **changes):
+    def sealed(payload, /, **changes):
         envelope = pipeline.sealer.seal(ORIGIN, TOPIC_STEPS, payload)
         for field, value in changes.items():
             setattr(envelope, field, value)

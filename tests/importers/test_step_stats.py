@@ -17,6 +17,7 @@ FORMATS = {
     "text": lambda m: str(m).encode(),
     "text on one line": lambda m: text_format.MessageToString(m, as_one_line=True).encode(),
     "text from PowerShell": lambda m: f"\n# saved\n{m}".replace("\n", "\r\n").encode("utf-16"),
+    "text with bare returns": lambda m: f"# saved\n{m}".replace("\n", "\r").encode(),
     "json": lambda m: json_format.MessageToJson(m).encode(),
     "json after a newline": lambda m: b"\n" + json_format.MessageToJson(m).encode(),
     "json with field names": lambda m: json_format.MessageToJson(

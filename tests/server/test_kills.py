@@ -7,7 +7,7 @@ from contextlib import closing
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
 from tests.support.pipeline import make_step, seal_steps, seal_trace
-from tests.support.programs import DATA
+from tests.support.programs import DATA, wait_until
 
 STATS = RunMetadata.FromString((DATA / "cnn_bfc-train-step1.pb").read_bytes()).step_stats
 KILLS = 8
@@ -35,18 +35,23 @@ def publish_until(stop, transport):
     return rounds
 
 
+def count_steps(consumer):
+    return consumer.rows("SELECT count(*) AS n FROM steps")[0]["n"]
+
+
 def test_sigkill_at_random_moments_loses_and_repeats_nothing(any_site):
     noise, stop = random.Random(8), threading.Event()
     eager = {"STEPWATCH_ROLLUP_SECONDS": "0.1"}
-    seen = set()
+    seen = {0}
     with ThreadPoolExecutor(1) as pool:
         publishing = pool.submit(publish_until, stop, any_site.transport)
         try:
             for _ in range(KILLS):
                 consumer = any_site.start("consumer", env=eager)
-                time.sleep(noise.uniform(0, 1.2))
-                seen.add(consumer.rows("SELECT count(*) AS n FROM steps")[0]["n"])
-                time.sleep(noise.uniform(0, 0.2))
+                if noise.random() < 0.7:
+                    wait_until(lambda: count_steps(consumer) not in seen)  # noqa: B023
+                    seen.add(count_steps(consumer))
+                time.sleep(noise.uniform(0, 0.6))
                 consumer.process.kill()
                 consumer.process.wait()
         finally:

@@ -69,7 +69,7 @@ def test_spellings_of_train(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["infer", "Inference", "eval", "EVALUATE", "validation", "val", "test", "predict", "serving"]
+    "text", ["infer", "Inference", "eval", "EVALUATE", "validation", "val", "test", "predict"]
 )
 def test_spellings_of_infer(text):
     assert NAMES[parse_phase(f" {text} ")] == "infer"

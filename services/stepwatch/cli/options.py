@@ -20,4 +20,4 @@ Kafka = Annotated[
     Option("--kafka", metavar="BROKERS", help="Kafka's brokers. Without them: embedded topics."),
 ]
 Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Where to serve HTTP.")]
-Output = Annotated[Format, Option("--format", help="How to print the result.")]
+Output = Annotated[Format, Option("--format", help="Print a table, csv or json.")]

@@ -1,6 +1,6 @@
 """One batch of messages into rows and dead letters, inside the caller's transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.consumer import parts
 from stepwatch.consumer.dead_letters import bury
 from stepwatch.consumer.flatten.batch import Rows, flatten
+from stepwatch.consumer.flatten.nested import BadPayloadsError
 from stepwatch.consumer.received import Received
 from stepwatch.consumer.write import write_rows
 from stepwatch.errors import BadInputError
@@ -92,27 +93,11 @@ def _without_copies(opened: list[_Opened]) -> tuple[list[_Opened], list[_Opened]
     return list(firsts.values()), copies
 
 
-def _flatten(items: list[_Opened]) -> Rows:
-    return flatten([item.envelope for item in items], [item.payload for item in items])
-
-
 def _flatten_good(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
-    try:
-        return items, _flatten(items)
-    except BadInputError:
-        good = list(_sift(items, refused))
-        return good, _flatten(good) if good else None
-
-
-def _sift(items: list[_Opened], refused: Refusals) -> Iterator[_Opened]:
-    """The items that flatten, found by halving."""
-    try:
-        _flatten(items)
-    except BadInputError as error:
-        if len(items) == 1:
-            refused += [(message, str(error)) for message in items[0].messages]
-        else:
-            yield from _sift(items[: len(items) // 2], refused)
-            yield from _sift(items[len(items) // 2 :], refused)
-    else:
-        yield from items
+    while items:
+        try:
+            return items, flatten([i.envelope for i in items], [i.payload for i in items])
+        except BadPayloadsError as error:
+            refused += [(m, str(error)) for row in sorted(error.rows) for m in items[row].messages]
+            items = [item for row, item in enumerate(items) if row not in error.rows]
+    return items, None

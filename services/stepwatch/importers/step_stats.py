@@ -58,7 +58,8 @@ def parse_binary(content: bytes) -> StepStats:
         stats = message.step_stats if isinstance(message, RunMetadata) else message
         if _has_nodes(stats):
             return stats
-        empty = empty or (kind is RunMetadata and _is_plain(stats))
+        if isinstance(message, RunMetadata) and message.HasField("step_stats"):
+            empty = _is_plain(stats)
     if empty:
         raise BadInputError(_NO_NODES)
     if _is_cut(content):

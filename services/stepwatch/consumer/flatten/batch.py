@@ -27,7 +27,7 @@ class Rows:
 
 
 def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
-    """Raises `BadInputError` if any one payload is bad."""
+    """Raises `BadPayloadsError` at the first check that any payload fails."""
     batch = decode(payloads)
     origins = pa.table(
         {
@@ -59,7 +59,7 @@ def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
 
 def _distinct(traces: Level, origins: pa.Table) -> tuple[Level, Level, pa.Table, np.ndarray]:
     """The traces, their steps, keys and ids, with each trace once."""
-    require(bools(traces["step"].is_valid()), "a trace names no step")
+    require(bools(traces["step"].is_valid()), traces.parent, "a trace names no step")
     steps = Level(traces["step"], traces.parent, traces.index)
     keys = step_keys(steps, origins)
     ids = trace_ids(traces, keys)
@@ -73,10 +73,10 @@ def _heartbeats(column: pa.StructArray, origins: pa.Table) -> pa.Table:
     rows = np.flatnonzero(bools(column.is_valid()))
     beats = Level(column.take(rows), rows, np.zeros_like(rows))
     status = beats.ints("status")
-    require((status > 0) & (status < len(_STATUSES)), "a heartbeat has an unknown status")
+    require((status > 0) & (status < len(_STATUSES)), rows, "a heartbeat has an unknown status")
     return (
         origins.take(rows)
-        .append_column("heartbeat_at", times(beats.ints("at_micros"), "a heartbeat's time"))
+        .append_column("heartbeat_at", times(beats, "at_micros"))
         .append_column("status", labels(_STATUSES, status))
         .append_column("tags", beats.mapping("tags"))
         .append_column("error", blank_to_null(beats["error"]))

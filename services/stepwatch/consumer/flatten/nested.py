@@ -1,6 +1,6 @@
 """Decoding protobuf into nested Arrow arrays, and stepping down through their lists."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import ptars
 import pyarrow as pa
 import pyarrow.compute as pc
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from stepwatch.errors import BadInputError
@@ -19,6 +20,14 @@ Bools = NDArray[np.bool_]
 TIME = pa.timestamp("us", "UTC")
 
 
+class BadPayloadsError(BadInputError):
+    """Says which of a batch's payloads are bad, so that the rest can be flattened without them."""
+
+    def __init__(self, reason: str, rows: Iterable[int]) -> None:
+        super().__init__(reason)
+        self.rows = set(rows)
+
+
 @cache
 def _handler() -> Any:
     descriptor: Any = Payload.DESCRIPTOR
@@ -26,11 +35,27 @@ def _handler() -> Any:
 
 
 def decode(payloads: Sequence[bytes]) -> pa.RecordBatch:
-    """One row per payload. One bad payload fails them all."""
+    """One row per payload."""
     try:
         return _handler().list_to_record_batch(list(payloads))
     except ValueError as error:
-        raise BadInputError(f"the payload is not a valid Payload: {error}") from error
+        # ptars does not say which one failed. Protobuf's own parser is the quicker to ask.
+        rows = _failing(Payload.FromString, payloads) or _failing(
+            lambda payload: _handler().list_to_record_batch([payload]), payloads
+        )
+        if not rows:
+            raise
+        raise BadPayloadsError("the payload is not a valid Payload", rows) from error
+
+
+def _failing(parse: Callable[[bytes], object], payloads: Sequence[bytes]) -> list[int]:
+    rows = []
+    for row, payload in enumerate(payloads):
+        try:
+            parse(payload)
+        except (DecodeError, ValueError):
+            rows.append(row)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -85,6 +110,6 @@ def labels(names: Sequence[str | None], codes: NDArray[Any]) -> pa.Array:
     return pa.array(names, pa.string()).take(codes)
 
 
-def require(ok: Bools, reason: str) -> None:
+def require(ok: Bools, payload_rows: Ints, reason: str) -> None:
     if not ok.all():
-        raise BadInputError(reason)
+        raise BadPayloadsError(reason, payload_rows[~ok].tolist())

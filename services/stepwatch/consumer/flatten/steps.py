@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stepwatch.consumer.flatten.nested import TIME, Ints, Level, bools, labels, require
+from stepwatch.consumer.flatten.nested import TIME, Level, bools, labels, require
 from stepwatch.wire.envelope import MAX_NAME_CHARACTERS
 from stepwatch.wire.times import LATEST_MICROS
 
@@ -12,8 +12,10 @@ _PHASES = ["train", "train", "infer"]
 _SIZES = ("peak_bytes", "held_bytes", "limit_bytes")
 
 
-def times(micros: Ints, what: str) -> pa.Array:
-    require((micros > 0) & (micros < LATEST_MICROS), f"{what} is not a time from 1970 to 2200")
+def times(level: Level, field: str) -> pa.Array:
+    micros = level.ints(field)
+    ok = (micros > 0) & (micros < LATEST_MICROS)
+    require(ok, level.parent, f"{field} is not a time from 1970 to 2200")
     return pa.array(micros, TIME)
 
 
@@ -24,22 +26,24 @@ def blank_to_null(texts: pa.Array) -> pa.Array:
 def step_keys(steps: Level, origins: pa.Table) -> pa.Table:
     """The seven columns that name a step. `origins` has a row for each list of steps."""
     phases = steps.ints("phase")
-    require((phases >= 0) & (phases < len(_PHASES)), "a step has an unknown phase")
-    require(steps.ints("id") != 0, "a step has no id")
+    require((phases >= 0) & (phases < len(_PHASES)), steps.parent, "a step has an unknown phase")
+    require(steps.ints("id") != 0, steps.parent, "a step has no id")
     return (
         origins.take(steps.parent)
         .append_column("phase", labels(_PHASES, phases))
         .append_column("step", steps["number"])
         .append_column("step_id", steps["id"])
-        .append_column("started_at", times(steps.ints("started_at_micros"), "a step's start"))
+        .append_column("started_at", times(steps, "started_at_micros"))
     )
 
 
 def step_rows(steps: Level, keys: pa.Table, traced_ms: pa.Array | None = None) -> pa.Table:
     """`timed_ms` is what the producer measured, and `traced_ms` what its trace spans."""
     nanos = steps["duration_nanos"]
-    require(~bools(pc.less(nanos, 0)), "a step has a negative duration")
-    require(~bools(pc.greater(nanos, LATEST_MICROS * 100)), "a step lasts over 20 years")
+    require(~bools(pc.less(nanos, 0)), steps.parent, "a step has a negative duration")
+    require(
+        ~bools(pc.greater(nanos, LATEST_MICROS * 100)), steps.parent, "a step lasts over 20 years"
+    )
     count = len(steps)
     return (
         keys.append_column("timed_ms", pc.divide(nanos.cast(pa.float64(), safe=False), 1e6))
@@ -52,13 +56,15 @@ def step_rows(steps: Level, keys: pa.Table, traced_ms: pa.Array | None = None) -
 
 def memory_rows(steps: Level, keys: pa.Table) -> pa.Table:
     memory = steps.below("memory")
+    payload_rows = steps.parent[memory.parent]
     lengths = pc.utf8_length(memory["allocator"]).to_numpy()
     require(
         (lengths > 0) & (lengths <= MAX_NAME_CHARACTERS),
+        payload_rows,
         f"an allocator's name must have 1 to {MAX_NAME_CHARACTERS} characters",
     )
     rows = keys.take(memory.parent).append_column("allocator", memory["allocator"])
     for name in _SIZES:
-        require(~bools(pc.less(memory[name], 0)), f"a step has negative {name}")
+        require(~bools(pc.less(memory[name], 0)), payload_rows, f"a step has negative {name}")
         rows = rows.append_column(name, memory[name])
     return rows.append_column("method", blank_to_null(memory["method"]))

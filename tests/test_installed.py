@@ -1,0 +1,55 @@
+"""The package as users get it, away from the checkout."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.programs import ROOT, need
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def from_wheel(uv, folder):
+    """By way of an sdist, which is where data folders get lost."""
+    run(uv, "build", "-q", "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def from_git(uv, folder):
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "tests")
+    shutil.copytree(ROOT, folder, ignore=unwanted)
+    git = [need("git"), "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "All"]):
+        run(*git, *arguments)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [from_wheel, from_git])
+def test_demo_finds_the_leaking_worker_alone_and_stops_cleanly(tmp_path, source):
+    uv = os.environ.get("UV") or need("uv")
+    venv = tmp_path / "venv"
+    run(uv, "venv", "-q", "--python", sys.executable, venv)
+    run(uv, "pip", "install", "-q", "--python", venv, source(uv, tmp_path / "source"))
+
+    command = [venv / "bin" / "stepwatch", "demo", "--http", "127.0.0.1:0", "--data", "store"]
+    with subprocess.Popen([*command, "--seconds", "60"], stdout=subprocess.PIPE, text=True) as demo:
+        assert any("ALERT" in line for line in demo.stdout)
+        children = psutil.Process(demo.pid).children(recursive=True)
+        demo.terminate()
+        output = demo.stdout.read()
+    assert demo.returncode == 0
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+    suggestion = shlex.split(output.rpartition("Try:\n")[2].splitlines()[0])
+    assert "Conv2D" in run(*suggestion)
+    alerts = json.loads(run(command[0], "alerts", "--data", "store", "--format", "json"))
+    assert {(alert["job"], alert["worker"]) for alert in alerts} == {("rings", "2")}
