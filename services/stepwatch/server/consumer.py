@@ -43,10 +43,11 @@ def run_consumer(
             progress_routes(consumer, store, schedule),
         ]
         app = make_app(routers, lambda: consumer.problem or schedule.problem)
+        # The socket already queues requests, so nobody who is answered can find these two undone.
+        lock.announce(local_url(listener))
+        on_ready()
         stack.enter_context(serving(app, listener))
         stack.enter_context(schedule.running())
-        lock.announce(local_url(listener))
         stack.callback(lock.withdraw)
         log.info("listening on %s, with the store in %s", local_url(listener), settings.data)
-        on_ready()
         consumer.run(stop)
