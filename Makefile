@@ -33,6 +33,7 @@ check-generated: uv
 
 bench: uv
 	$(RUN) --group test python -m benchmarks.ingest
+	$(RUN) --group test python -m benchmarks.listener
 
 uv:
 	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools

@@ -9,6 +9,7 @@ x-stepwatch: &stepwatch
   environment:
     STEPWATCH_KAFKA: kafka:19092
     STEPWATCH_HTTP: 0.0.0.0:6063
+    STEPWATCH_GRPC: 0.0.0.0:6064
   depends_on:
     kafka:
       condition: service_healthy
@@ -39,7 +40,7 @@ services:
   gateway:
     <<: *stepwatch
     command: [gateway]
-    ports: ["127.0.0.1:6065:6063"]
+    ports: ["127.0.0.1:6065:6063", "127.0.0.1:6064:6064"]
 
   consumer:
     <<: *stepwatch

@@ -30,6 +30,15 @@ CREATE TABLE internal.parts (
     bytes BLOB NOT NULL
 );
 
+CREATE TABLE drops (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    reported_at TIMESTAMPTZ NOT NULL,
+    reason VARCHAR NOT NULL,
+    count BIGINT NOT NULL
+);
+
 CREATE TABLE dead_letters (
     topic VARCHAR NOT NULL,
     partition INTEGER NOT NULL,

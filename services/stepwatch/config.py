@@ -12,6 +12,7 @@ from typing import Any
 from stepwatch.errors import UsageError
 
 DEFAULT_HTTP = "127.0.0.1:6063"
+DEFAULT_GRPC = "127.0.0.1:6064"
 DEFAULT_URL = f"http://{DEFAULT_HTTP}"
 DEFAULT_TOPIC_PREFIX = "stepwatch"
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from stepwatch import config
 from stepwatch.errors import BadInputError, UsageError
@@ -22,11 +22,16 @@ def _address(text: str) -> str:
     return text
 
 
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 def _default_data() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "stepwatch"
 
 
 Address = Annotated[str, AfterValidator(_address)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -49,6 +54,19 @@ class Settings(BaseModel):
         description="What the topics' names start with. One prefix feeds one store.",
     )
     http: Address = Field(config.DEFAULT_HTTP, description="Where a service listens for HTTP.")
+    grpc: Address = Field(
+        config.DEFAULT_GRPC, description="Where a gateway listens for tfdbg, and where to find it."
+    )
+    debug_watches: Patterns = Field(
+        (), description="Gated watches that start on: globs on the node, or on `node:slot:DebugOp`."
+    )
+    debug_hold_seconds: float = Field(
+        300, gt=0, description="How long a breakpoint may hold a job."
+    )
+    debug_buffer_mb: int = Field(
+        512, ge=16, description="The most debugger data that a gateway keeps in memory."
+    )
+    debug_source_text: bool = Field(True, description="Whether to keep users' source code.")
     store_memory_mb: int = Field(
         2048, ge=128, description="DuckDB's memory limit, shared by ingest and queries."
     )

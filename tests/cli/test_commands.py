@@ -61,6 +61,7 @@ def test_unreachable_broker_gives_one_line(site, closed_port):
 
 
 def test_unreachable_server_gives_one_line(site, closed_port):
+    assert closed_port in one_line(site.run("watch", "--grpc", closed_port, status=1))
     line = one_line(site.run("sql", "SELECT 1", "--url", f"http://{closed_port}", status=1))
     assert line == f"stepwatch: cannot reach Stepwatch at http://{closed_port}: Connection refused"
 
@@ -70,6 +71,13 @@ def test_taken_port_gives_one_line(site, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         line = one_line(site.run(command, "--http", address, status=1))
+    assert line == f"stepwatch: cannot listen on {address}: Address already in use"
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway"])
+def test_taken_tfdbg_port_gives_one_line(site, command):
+    address = site.start("gateway").grpc
+    line = one_line(site.run(command, "--http", "127.0.0.1:0", "--grpc", address, status=1))
     assert line == f"stepwatch: cannot listen on {address}: Address already in use"
 
 

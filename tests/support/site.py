@@ -19,11 +19,12 @@ class Service:
     def __init__(self, site, command, arguments, port, env):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.grpc = env.get("STEPWATCH_GRPC", f"127.0.0.1:{free_port()}")
         self.log = site.folder / f"{command}-{uuid.uuid4().hex[:6]}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*COMMAND, command, "--http", f"127.0.0.1:{self.port}", *arguments],
-                env=site.env | env,
+                env=site.env | env | {"STEPWATCH_GRPC": self.grpc},
                 stdout=log,
                 stderr=log,
             )
@@ -61,6 +62,7 @@ class Site:
             "STEPWATCH_DATA": str(self.data),
             "STEPWATCH_KAFKA": kafka or "",
             "STEPWATCH_TOPIC_PREFIX": self.prefix,
+            "STEPWATCH_GRPC": "127.0.0.1:0",
         }
         self._services = []
 

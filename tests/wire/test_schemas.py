@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from stepwatch.wire.v1 import step_stats_pb2
+from stepwatch.wire.v1 import step_stats_pb2, tfdbg_pb2
 
 
 def shape(message):
@@ -26,6 +26,32 @@ def test_step_stats_has_every_field_of_tensorflows(tf1):
     ours = step_stats_pb2.RunMetadata.DESCRIPTOR.fields_by_name["step_stats"]
     assert ours.number == theirs.number
     assert shape(ours.message_type) == shape(theirs.message_type)
+
+
+def assert_is_part_of(ours, theirs):
+    for field in ours.fields:
+        if field.name == "stamp":
+            assert field.number not in theirs.fields_by_number
+            continue
+        other = theirs.fields_by_number[field.number]
+        assert (field.name, field.type) == (other.name, other.type)
+        assert field.is_repeated == other.is_repeated
+        if field.enum_type:
+            assert field.enum_type.values_by_name.keys() == other.enum_type.values_by_name.keys()
+            for value in field.enum_type.values:
+                assert value.number == other.enum_type.values_by_name[value.name].number
+        if field.message_type:
+            assert_is_part_of(field.message_type, other.message_type)
+
+
+def test_debugger_messages_match_tensorflows(tf1):
+    from tensorflow.core.debug import debug_service_pb2, debugger_event_metadata_pb2
+
+    for method in debug_service_pb2.DESCRIPTOR.services_by_name["EventListener"].methods:
+        for theirs in (method.input_type, method.output_type):
+            assert_is_part_of(getattr(tfdbg_pb2, theirs.name).DESCRIPTOR, theirs)
+    for theirs in (tf1.GraphDef, debugger_event_metadata_pb2.DebuggerEventMetadata):
+        assert_is_part_of(getattr(tfdbg_pb2, theirs.__name__).DESCRIPTOR, theirs.DESCRIPTOR)
 
 
 def test_old_memory_stats_differ_only_by_a_prefix():

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli import importing, reading, services
+from stepwatch.cli import importing, reading, services, watching
 from stepwatch.cli.output import say
 from stepwatch.errors import StepwatchError, UsageError
 
@@ -27,6 +27,7 @@ app.command()(services.consumer)
 app.command("import")(importing.import_files)
 app.command()(reading.sql)
 app.command()(reading.alerts)
+app.command()(watching.watch)
 
 
 def _print_version(wanted: bool) -> None:

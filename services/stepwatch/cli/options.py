@@ -20,4 +20,5 @@ Kafka = Annotated[
     Option("--kafka", metavar="BROKERS", help="Kafka's brokers. Without them: embedded topics."),
 ]
 Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Where to serve HTTP.")]
+Grpc = Annotated[str | None, Option("--grpc", metavar="HOST:PORT", help="Where to serve tfdbg.")]
 Output = Annotated[Format, Option("--format", help="Print a table, csv or json.")]

@@ -23,7 +23,12 @@ def say(message: str) -> None:
 def print_result(result: "Result", style: Format) -> None:
     from stepwatch.store.render import plain_rows
 
-    names, rows = result.table.column_names, plain_rows(result.table)
+    print_rows(result.table.column_names, plain_rows(result.table), style)
+    if result.truncated:
+        say(f"The result was cut at the limit of {len(result.table):,} rows (see query_rows).")
+
+
+def print_rows(names: list[str], rows: list[list[Any]], style: Format) -> None:
     if style is Format.JSON:
         keys = _distinct(names)
         lines = (json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
@@ -32,8 +37,6 @@ def print_result(result: "Result", style: Format) -> None:
         csv.writer(sys.stdout).writerows([_csv_cell(v) for v in row] for row in [names, *rows])
     else:
         print_table(names, rows)
-    if result.truncated:
-        say(f"The result was cut at the limit of {len(rows):,} rows (the query_rows setting).")
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from stepwatch.cli.options import Data, Http, Kafka
+from stepwatch.cli.options import Data, Grpc, Http, Kafka
 from stepwatch.server.process import start_logging, stop_on_signals
 from stepwatch.settings import load
 
@@ -14,33 +14,34 @@ def demo(
     data: Data = None,
     kafka: Kafka = None,
     http: Http = None,
+    grpc: Grpc = None,
 ) -> None:
     """Run everything, fed by a small real fleet in which one worker leaks."""
     stop = stop_on_signals()
     from stepwatch.demo.show import run_demo
 
-    run_demo(load(data=data, kafka=kafka, http=http), seconds, stop)
+    run_demo(load(data=data, kafka=kafka, http=http, grpc=grpc), seconds, stop)
 
 
-def serve(data: Data = None, kafka: Kafka = None, http: Http = None) -> None:
-    """Run and supervise intake, the consumer, the scheduled jobs and the query API."""
+def serve(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc = None) -> None:
+    """Run and supervise the gateway, the consumer, the scheduled jobs and the query API."""
     stop = stop_on_signals()
+    from stepwatch.server.gateway import run_everything
     from stepwatch.server.http import listen
-    from stepwatch.server.supervisor import supervise
 
-    settings = load(data=data, kafka=kafka, http=http)
+    settings = load(data=data, kafka=kafka, http=http, grpc=grpc)
     start_logging()
     with listen(settings.http) as listener:
-        supervise(settings, listener, stop)
+        run_everything(settings, listener, stop)
 
 
-def gateway(data: Data = None, kafka: Kafka = None, http: Http = None) -> None:
-    """Run intake alone. With Kafka, run as many as you need."""
+def gateway(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc = None) -> None:
+    """Run intake and the tfdbg listener alone. With Kafka, run as many as you need."""
     stop = stop_on_signals()
     from stepwatch.server.gateway import run_gateway
 
     start_logging()
-    run_gateway(load(data=data, kafka=kafka, http=http), stop)
+    run_gateway(load(data=data, kafka=kafka, http=http, grpc=grpc), stop)
 
 
 def consumer(

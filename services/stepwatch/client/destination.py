@@ -1,9 +1,12 @@
 """Where a run publishes: Kafka, a gateway, or the embedded topics of a data folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from stepwatch import config
+from stepwatch.errors import UsageError
 from stepwatch.topics.contract import Publisher
 
 
@@ -37,3 +40,14 @@ def find_destination(url: str | None, kafka: str | None) -> Destination:
                     address = str(Path(address).expanduser().absolute())
                 return Destination(kind, address, prefix)
     return Destination("url", config.DEFAULT_URL)
+
+
+def find_listener(destination: Destination) -> str:
+    """Where tfdbg's events go."""
+    with suppress(UsageError, ValueError):
+        if address := config.merge(config.layers({}, ["grpc"])).get("grpc"):
+            return str(address)
+        if destination.kind == "url" and (host := urlsplit(destination.address).hostname):
+            port = config.DEFAULT_GRPC.rpartition(":")[2]
+            return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return config.DEFAULT_GRPC

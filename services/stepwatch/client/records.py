@@ -19,6 +19,7 @@ class StepIdentity:
     started_at_micros: int
     timed: bool
     traces: int = 0
+    ended_at_micros: int | None = None
 
     def message(self) -> Step:
         return Step(

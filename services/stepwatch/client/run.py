@@ -9,12 +9,13 @@ import traceback
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stepwatch import config
-from stepwatch.client.destination import Destination, find_destination
+from stepwatch.client.destination import Destination, find_destination, find_listener
 from stepwatch.client.host_memory import HostMemory
 from stepwatch.client.records import StepIdentity, StepRecord, TraceRecord
 from stepwatch.client.sender import Sender
@@ -25,6 +26,10 @@ from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
 from stepwatch.wire.phase import parse_phase
 from stepwatch.wire.v1 import payload_pb2
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Heartbeat, Phase
+
+if TYPE_CHECKING:
+    from stepwatch.client.relay import Relay
+    from stepwatch.wire.v1.tfdbg_pb2 import Stamp
 
 _CLOSE_SECONDS = 10
 
@@ -62,6 +67,8 @@ class Run:
         self._current: ContextVar[StepIdentity | None] = ContextVar("step", default=None)
         self._memory = HostMemory()
         self._sender = Sender(origin, destination, self._heartbeat)
+        self._destination = destination
+        self._relay: Relay | None = None
         atexit.register(self.close)
 
     def step(
@@ -90,6 +97,27 @@ class Run:
         self._sender.add(TraceRecord(identity, identity.traces, content, found is None))
         identity.traces += 1
 
+    def debug_url(self, gateway: str | None = None) -> str:
+        """A URL for any tfdbg client, whose events then land under this run and its steps.
+
+        `gateway` is the listener's HOST:PORT. By default it is the `grpc` setting, else port 6064
+        on the server's host. While the listener is away, events are dropped and the job goes on.
+        """
+        if self._relay is None:
+            from stepwatch.client.relay import Relay
+
+            address = gateway or find_listener(self._destination)
+            dropped = partial(self._sender.drop, f"debugger events, as {address} did not take them")
+            self._relay = Relay(address.removeprefix("grpc://"), self._stamp_at, dropped)
+        return self._relay.url
+
+    def _stamp_at(self, micros: float) -> "Stamp":
+        from stepwatch.wire.v1.tfdbg_pb2 import Stamp
+
+        step = self._book.find_running_at(micros)
+        names = {"job": self.job, "run": self.run, "worker": self.worker}
+        return Stamp(**names, step=step.message() if step else None)
+
     def close(self) -> None:
         """Mark the worker finished, and wait a few seconds for what is unsent."""
         self._end(None)
@@ -105,6 +133,8 @@ class Run:
     def _end(self, error: BaseException | None) -> None:
         if self._status != payload_pb2.STATUS_RUNNING:
             return
+        if self._relay is not None:
+            self._relay.flush(_CLOSE_SECONDS / 2)
         if error is not None:
             self._error = _text("".join(traceback.format_exception_only(error)).strip())
         self._status = payload_pb2.STATUS_FAILED if self._error else payload_pb2.STATUS_FINISHED
@@ -134,6 +164,7 @@ class _Step:
     def __exit__(self, *exception: object) -> None:
         nanos = time.perf_counter_ns() - self._start_nanos
         run = self._run
+        self._identity.ended_at_micros = time.time_ns() // 1000
         run._current.set(self._outer)
         run._sender.add(StepRecord(self._identity, nanos, [run._memory.end()]))
 

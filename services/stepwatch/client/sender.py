@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from stepwatch.client.destination import Destination
@@ -35,16 +35,21 @@ class Sender:
         self._sealed: list[Envelope] = []
         self._publisher: Publisher | None = None
         self._beat_at = 0.0
+        self._drops: Counter[str] = Counter()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="stepwatch-sender", daemon=True)
         self._thread.start()
 
     def add(self, record: StepRecord | TraceRecord) -> None:
         if self._added_bytes - self._taken_bytes > _MOST_BYTES:
-            warn_once("full", "the send queue is full, so steps are being dropped")
+            self.drop("steps that did not fit in the send queue")
             return
         self._added_bytes += _size(record)
         self._records.append(record)
+
+    def drop(self, reason: str) -> None:
+        self._drops[reason] += 1
+        warn_once(reason, f"dropping {reason}")
 
     def close(self, seconds: float) -> None:
         self._closing.set()
@@ -80,6 +85,9 @@ class Sender:
                     self._sealed.append(trace)
             except ValueError as error:
                 warn_once("record", f"a step or a trace was dropped: {error}")
+        drops, self._drops = self._drops, Counter()
+        for reason, count in drops.items():
+            summary.drops.add(at_micros=time.time_ns() // 1000, reason=reason, count=count)
         if summary.ByteSize():
             self._sealed.insert(0, self._sealer.seal(self._origin, TOPIC_STEPS, summary))
 

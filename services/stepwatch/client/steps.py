@@ -45,6 +45,14 @@ class StepBook:
             return None
         return step
 
+    def find_running_at(self, micros: float) -> StepIdentity | None:
+        try:
+            step = next((s for s in reversed(self._recent) if s.started_at_micros <= micros), None)
+        except RuntimeError:
+            # The job's thread began a step meanwhile.
+            return self.find_running_at(micros)
+        return step if step and step.timed and micros <= (step.ended_at_micros or micros) else None
+
     def add_traced(self, phase: Phase, number: int | None) -> StepIdentity:
         if number is None:
             number = self._next_number[phase]

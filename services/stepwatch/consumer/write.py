@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer.flatten.batch import Rows
+from stepwatch.consumer.write_debug import write_debug
 from stepwatch.store.database import append
 
 _KNOWN_TRACES = """
@@ -66,19 +67,25 @@ _MERGE_WORKERS = """
 
 
 def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
-    """Writing the same rows again changes nothing."""
+    """Steps and traces have ids, so writing them again changes nothing."""
     db.register("arriving_steps", rows.steps)
     db.register("arriving_memory", rows.memory)
     db.register("arriving_heartbeats", rows.heartbeats)
     if rows.traces:
         _append_traces(db, rows.traces)
+    append(db, "drops", rows.drops)
     if rows.steps.num_rows:
         span = pc.min_max(rows.steps["started_at"])
         bounds = {"first": span["min"].as_py(), "last": span["max"].as_py()}
         _merge(db, _TAKE_OUT.format(table="steps"), bounds, _MERGE_STEPS)
         _merge(db, _TAKE_OUT.format(table="step_memory"), bounds, _MERGE_MEMORY)
         db.execute(_MARK_STALE)
-    db.register("sightings", db.sql(_SIGHTINGS).to_arrow_table())
+    sightings = db.sql(_SIGHTINGS).to_arrow_table()
+    if rows.debug:
+        sightings = pa.concat_tables(
+            [sightings, write_debug(db, rows.debug)], promote_options="default"
+        )
+    db.register("sightings", sightings)
     _merge(db, _TAKE_OUT_WORKERS, {}, _MERGE_WORKERS)
 
 

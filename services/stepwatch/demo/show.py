@@ -14,10 +14,10 @@ from pathlib import Path
 
 from stepwatch.demo import fleet
 from stepwatch.errors import UnavailableError
+from stepwatch.server.gateway import run_everything
 from stepwatch.server.http import listen, local_url
 from stepwatch.server.process import start_logging
 from stepwatch.server.remote import RemoteAccess
-from stepwatch.server.supervisor import supervise
 from stepwatch.settings import Settings
 from stepwatch.store.render import plain_rows
 from stepwatch.terminal import print_table, printable
@@ -55,9 +55,11 @@ def run_demo(settings: Settings, seconds: int, stop: threading.Event) -> None:
         if not settings.was_given("data"):
             data = Path(tempfile.mkdtemp(prefix="stepwatch-demo-"))
         quick = {"data": data, "rollup_seconds": _PASS_SECONDS, "alert_seconds": _PASS_SECONDS}
+        if not settings.was_given("grpc"):
+            quick["grpc"] = "127.0.0.1:0"
         ready, finished = threading.Event(), threading.Event()
         server = background.submit(
-            supervise, settings.model_copy(update=quick), listener, finished, ready.set
+            run_everything, settings.model_copy(update=quick), listener, finished, ready.set
         )
         try:
             while not ready.wait(0.1) and not stop.is_set():

@@ -1,23 +1,49 @@
-"""The gateway process. It never loads DuckDB."""
+"""The gateway's side. It never shares a process with DuckDB, so the store can stall or restart."""
 
 import logging
+import socket
 import threading
+from collections.abc import Callable
 from contextlib import closing
 
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.server.http import listen, local_url, make_app, serving
+from stepwatch.server.supervisor import supervise
 from stepwatch.settings import Settings
+from stepwatch.topics.contract import Publisher
 from stepwatch.topics.transport import Transport
+from stepwatch.wire.rpc import quiet_grpc
+
+quiet_grpc()
+
+from stepwatch.gateway.tfdbg.listener import listening  # noqa: E402
 
 log = logging.getLogger(__name__)
 
 
 def run_gateway(settings: Settings, stop: threading.Event) -> None:
-    transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
     with (
         listen(settings.http) as listener,
-        closing(transport.publisher()) as publisher,
-        serving(make_app([intake_routes(publisher)], lambda: None), listener),
+        closing(_open_publisher(settings)) as publisher,
+        listening(settings, publisher) as tfdbg,
+        serving(make_app([intake_routes(publisher)], lambda: tfdbg.outbox.problem), listener),
     ):
         log.info("gateway listening on %s", local_url(listener))
         stop.wait()
+
+
+def run_everything(
+    settings: Settings,
+    listener: socket.socket,
+    stop: threading.Event,
+    on_ready: Callable[[], object] = lambda: None,
+) -> None:
+    """The tfdbg listener in this process, and the rest in a supervised child."""
+    with closing(_open_publisher(settings)) as publisher, listening(settings, publisher):
+        supervise(settings, listener, stop, on_ready)
+
+
+def _open_publisher(settings: Settings) -> Publisher:
+    # gRPC does not say why it cannot bind, so ask the system first.
+    listen(settings.grpc).close()
+    return Transport(settings.kafka, settings.data, settings.topic_prefix).publisher()

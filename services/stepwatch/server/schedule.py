@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from stepwatch.alerts.evaluate import evaluate_alerts
+from stepwatch.alerts.non_finite import evaluate_non_finite
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.settings import Settings
@@ -31,7 +32,8 @@ class Schedule:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._jobs = [
-            _Job("alerts", settings.alert_seconds, evaluate_alerts),
+            _Job("memory_growth", settings.alert_seconds, evaluate_alerts),
+            _Job("non_finite", settings.alert_seconds, evaluate_non_finite),
             _Job("rollups", settings.rollup_seconds, refresh_rollups),
         ]
         self._stopped = False

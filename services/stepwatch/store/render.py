@@ -21,11 +21,11 @@ def plain_rows(table: pa.Table) -> list[list[Any]]:
             values = column.to_pylist(maps_as_pydicts="lossy")
         except (OverflowError, ValueError, TypeError) as error:
             raise BadInputError(f"cannot show column {name} ({error}): cast it to text") from error
-        columns.append([_plain(value) for value in values])
+        columns.append([plain(value) for value in values])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     match value:
         case None | str() | int():
             return value
@@ -41,8 +41,8 @@ def _plain(value: Any) -> Any:
             months = f"{value.months}M" if value.months else ""
             return f"P{months}{value.days}DT{Decimal(value.nanoseconds).scaleb(-9).normalize():f}S"
         case dict():
-            return {str(_plain(key)): _plain(item) for key, item in value.items()}
+            return {str(plain(key)): plain(item) for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item) for item in value]
+            return [plain(item) for item in value]
         case _:
             return str(value)

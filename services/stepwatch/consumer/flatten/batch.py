@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from stepwatch.consumer.flatten.debug import debug_tables
 from stepwatch.consumer.flatten.nested import Level, bools, decode, labels, require
 from stepwatch.consumer.flatten.peaks import peak_rows
 from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
@@ -18,12 +19,14 @@ _STATUSES = [None, "running", "finished", "failed"]
 
 @dataclass(frozen=True)
 class Rows:
-    """The first three are merged with what is stored; `traces` is appended, by table name."""
+    """`traces` and `debug` are by table name, and empty if the batch has none."""
 
     heartbeats: pa.Table
     steps: pa.Table
     memory: pa.Table
+    drops: pa.Table
     traces: dict[str, pa.Table]
+    debug: dict[str, pa.Table]
 
 
 def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
@@ -53,7 +56,9 @@ def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
         _heartbeats(batch["heartbeat"], origins),
         pa.concat_tables(steps),
         pa.concat_tables(memory),
+        _drops(Level.of(batch["drops"]), origins),
         tables,
+        debug_tables(batch["debug"], origins),
     )
 
 
@@ -67,6 +72,12 @@ def _distinct(traces: Level, origins: pa.Table) -> tuple[Level, Level, pa.Table,
     if len(first) == len(ids):
         return traces, steps, keys, ids
     return _distinct(traces.take(first), origins)
+
+
+def _drops(drops: Level, origins: pa.Table) -> pa.Table:
+    return drops.table(
+        origins, reported_at=times(drops, "at_micros"), **drops.columns("reason", "count")
+    )
 
 
 def _heartbeats(column: pa.StructArray, origins: pa.Table) -> pa.Table:

@@ -94,6 +94,11 @@ class Level:
             return maps
         return pa.array([dict(pairs) for pairs in maps.to_pylist()], maps.type)
 
+    def table(self, parents: pa.Table, /, **columns: pa.Array) -> pa.Table:
+        """A row per item: its parent's columns, and then these."""
+        inherited = parents.take(self.parent)
+        return pa.table(dict(zip(inherited.column_names, inherited.columns, strict=True)) | columns)
+
     def take(self, rows: Ints) -> "Level":
         return Level(self.items.take(rows), self.parent[rows], self.index[rows])
 

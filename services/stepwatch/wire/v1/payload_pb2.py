@@ -12,10 +12,11 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from stepwatch.wire.v1 import debug_pb2 as stepwatch_dot_wire_dot_v1_dot_debug__pb2
 from stepwatch.wire.v1 import step_stats_pb2 as stepwatch_dot_wire_dot_v1_dot_step__stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstepwatch/wire/v1/payload.proto\x12\x11stepwatch.wire.v1\x1a\"stepwatch/wire/v1/step_stats.proto\"\x8c\x01\n\x07Payload\x12/\n\theartbeat\x18\x01 \x01(\x0b\x32\x1c.stepwatch.wire.v1.Heartbeat\x12&\n\x05steps\x18\x02 \x03(\x0b\x32\x17.stepwatch.wire.v1.Step\x12(\n\x06traces\x18\x03 \x03(\x0b\x32\x18.stepwatch.wire.v1.Trace\"\xbb\x01\n\tHeartbeat\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.stepwatch.wire.v1.Status\x12\x34\n\x04tags\x18\x03 \x03(\x0b\x32&.stepwatch.wire.v1.Heartbeat.TagsEntry\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x10\x12\x13\n\x06number\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\'\n\x05phase\x18\x03 \x01(\x0e\x32\x18.stepwatch.wire.v1.Phase\x12\x19\n\x11started_at_micros\x18\x04 \x01(\x03\x12\x1b\n\x0e\x64uration_nanos\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12)\n\x06memory\x18\x06 \x03(\x0b\x32\x19.stepwatch.wire.v1.MemoryB\t\n\x07_numberB\x11\n\x0f_duration_nanos\"\xa5\x01\n\x06Memory\x12\x11\n\tallocator\x18\x01 \x01(\t\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nheld_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06method\x18\x05 \x01(\tB\r\n\x0b_peak_bytesB\r\n\x0b_held_bytesB\x0e\n\x0c_limit_bytes\"o\n\x05Trace\x12%\n\x04step\x18\x01 \x01(\x0b\x32\x17.stepwatch.wire.v1.Step\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\nstep_stats\x18\x03 \x01(\x0b\x32\x1c.stepwatch.wire.v1.StepStats*\\\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x13\n\x0fSTATUS_FINISHED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03*@\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_TRAIN\x10\x01\x12\x0f\n\x0bPHASE_INFER\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstepwatch/wire/v1/payload.proto\x12\x11stepwatch.wire.v1\x1a\x1dstepwatch/wire/v1/debug.proto\x1a\"stepwatch/wire/v1/step_stats.proto\"\xdd\x01\n\x07Payload\x12/\n\theartbeat\x18\x01 \x01(\x0b\x32\x1c.stepwatch.wire.v1.Heartbeat\x12&\n\x05steps\x18\x02 \x03(\x0b\x32\x17.stepwatch.wire.v1.Step\x12(\n\x06traces\x18\x03 \x03(\x0b\x32\x18.stepwatch.wire.v1.Trace\x12\'\n\x05\x64\x65\x62ug\x18\x04 \x01(\x0b\x32\x18.stepwatch.wire.v1.Debug\x12&\n\x05\x64rops\x18\x05 \x03(\x0b\x32\x17.stepwatch.wire.v1.Drop\"8\n\x04\x44rop\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\"\xbb\x01\n\tHeartbeat\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.stepwatch.wire.v1.Status\x12\x34\n\x04tags\x18\x03 \x03(\x0b\x32&.stepwatch.wire.v1.Heartbeat.TagsEntry\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x10\x12\x13\n\x06number\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\'\n\x05phase\x18\x03 \x01(\x0e\x32\x18.stepwatch.wire.v1.Phase\x12\x19\n\x11started_at_micros\x18\x04 \x01(\x03\x12\x1b\n\x0e\x64uration_nanos\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12)\n\x06memory\x18\x06 \x03(\x0b\x32\x19.stepwatch.wire.v1.MemoryB\t\n\x07_numberB\x11\n\x0f_duration_nanos\"\xa5\x01\n\x06Memory\x12\x11\n\tallocator\x18\x01 \x01(\t\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nheld_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06method\x18\x05 \x01(\tB\r\n\x0b_peak_bytesB\r\n\x0b_held_bytesB\x0e\n\x0c_limit_bytes\"o\n\x05Trace\x12%\n\x04step\x18\x01 \x01(\x0b\x32\x17.stepwatch.wire.v1.Step\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\nstep_stats\x18\x03 \x01(\x0b\x32\x1c.stepwatch.wire.v1.StepStats*\\\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x13\n\x0fSTATUS_FINISHED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03*@\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_TRAIN\x10\x01\x12\x0f\n\x0bPHASE_INFER\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,20 +25,22 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_HEARTBEAT_TAGSENTRY']._options = None
   _globals['_HEARTBEAT_TAGSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=916
-  _globals['_STATUS']._serialized_end=1008
-  _globals['_PHASE']._serialized_start=1010
-  _globals['_PHASE']._serialized_end=1074
-  _globals['_PAYLOAD']._serialized_start=91
-  _globals['_PAYLOAD']._serialized_end=231
-  _globals['_HEARTBEAT']._serialized_start=234
-  _globals['_HEARTBEAT']._serialized_end=421
-  _globals['_HEARTBEAT_TAGSENTRY']._serialized_start=378
-  _globals['_HEARTBEAT_TAGSENTRY']._serialized_end=421
-  _globals['_STEP']._serialized_start=424
-  _globals['_STEP']._serialized_end=633
-  _globals['_MEMORY']._serialized_start=636
-  _globals['_MEMORY']._serialized_end=801
-  _globals['_TRACE']._serialized_start=803
-  _globals['_TRACE']._serialized_end=914
+  _globals['_STATUS']._serialized_start=1086
+  _globals['_STATUS']._serialized_end=1178
+  _globals['_PHASE']._serialized_start=1180
+  _globals['_PHASE']._serialized_end=1244
+  _globals['_PAYLOAD']._serialized_start=122
+  _globals['_PAYLOAD']._serialized_end=343
+  _globals['_DROP']._serialized_start=345
+  _globals['_DROP']._serialized_end=401
+  _globals['_HEARTBEAT']._serialized_start=404
+  _globals['_HEARTBEAT']._serialized_end=591
+  _globals['_HEARTBEAT_TAGSENTRY']._serialized_start=548
+  _globals['_HEARTBEAT_TAGSENTRY']._serialized_end=591
+  _globals['_STEP']._serialized_start=594
+  _globals['_STEP']._serialized_end=803
+  _globals['_MEMORY']._serialized_start=806
+  _globals['_MEMORY']._serialized_end=971
+  _globals['_TRACE']._serialized_start=973
+  _globals['_TRACE']._serialized_end=1084
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from stepwatch.wire.v1 import debug_pb2 as _debug_pb2
 from stepwatch.wire.v1 import step_stats_pb2 as _step_stats_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -28,14 +29,28 @@ PHASE_TRAIN: Phase
 PHASE_INFER: Phase
 
 class Payload(_message.Message):
-    __slots__ = ("heartbeat", "steps", "traces")
+    __slots__ = ("heartbeat", "steps", "traces", "debug", "drops")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TRACES_FIELD_NUMBER: _ClassVar[int]
+    DEBUG_FIELD_NUMBER: _ClassVar[int]
+    DROPS_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     traces: _containers.RepeatedCompositeFieldContainer[Trace]
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ...) -> None: ...
+    debug: _debug_pb2.Debug
+    drops: _containers.RepeatedCompositeFieldContainer[Drop]
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ..., debug: _Optional[_Union[_debug_pb2.Debug, _Mapping]] = ..., drops: _Optional[_Iterable[_Union[Drop, _Mapping]]] = ...) -> None: ...
+
+class Drop(_message.Message):
+    __slots__ = ("at_micros", "reason", "count")
+    AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    at_micros: int
+    reason: str
+    count: int
+    def __init__(self, at_micros: _Optional[int] = ..., reason: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("at_micros", "status", "tags", "error")

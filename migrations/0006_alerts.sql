@@ -6,6 +6,14 @@ CREATE TABLE internal.stale_series (
     phase VARCHAR NOT NULL
 );
 
+-- Likewise for a run that got a NaN or an infinity, in the step that started at `bad_at`, or got
+-- graphs or sources that may explain one.
+CREATE TABLE internal.stale_debug (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    bad_at TIMESTAMPTZ
+);
+
 CREATE TABLE alerts (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,

@@ -1,0 +1,86 @@
+"""The `non_finite` rule: a run's first NaN or infinity, and the op that made it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from duckdb import DuckDBPyConnection
+
+from stepwatch.store.database import Store
+
+_CLAIM = """
+    WITH known AS (SELECT job, run, fired_at FROM alerts WHERE rule = 'non_finite')
+    SELECT job, run, least(min(bad_at), min(fired_at)) AS first_bad_at
+    FROM internal.stale_debug LEFT JOIN known USING (job, run)
+    GROUP BY ALL HAVING first_bad_at IS NOT NULL"""
+_BAD = """
+    SELECT worker, phase, step, node, nan_count, inf_count FROM debug_tensors
+    WHERE job = $job AND run = $run AND started_at = $at AND (nan_count > 0 OR inf_count > 0)
+    ORDER BY watched_at, inf_count IS NULL"""
+_GRAPH = "SELECT node, op_type, inputs FROM graph_nodes WHERE job = ? AND run = ? AND worker = ?"
+_SOURCE = "SELECT file, line, code FROM op_sources WHERE job = ? AND run = ? AND node = ?"
+_FORGET = "DELETE FROM alerts WHERE job = ? AND run = ? AND rule = 'non_finite'"
+_FIRE = """
+    INSERT INTO alerts (job, run, worker, phase, rule, state, fired_at, fired_step, onset_step,
+                        summary)
+    VALUES ($job, $run, $worker, $phase, 'non_finite', 'firing', $at, $step, $step, $summary)"""
+
+# TensorFlow replaces the placeholder `x` by such a node when it is fed.
+_FEED = re.compile(r"_arg_(.+)_\d+_\d+")
+
+
+def evaluate_non_finite(store: Store) -> None:
+    """One alert per run. It is revised when the rest of its step, its graph or its sources come."""
+    with store.transaction() as db:
+        runs = db.execute(_CLAIM).fetchall()
+        db.execute("DELETE FROM internal.stale_debug")
+        for job, run, at in runs:
+            _explain(db, job, run, at)
+
+
+def _explain(db: DuckDBPyConnection, job: str, run: str, at: datetime) -> None:
+    key = {"job": job, "run": run, "at": at}
+    bad = db.execute(_BAD, key).fetchall()
+    if not bad:
+        return
+    worker = bad[0][0]
+    bad = [row for row in bad if row[0] == worker]
+    graph = db.execute(_GRAPH, [job, run, worker]).fetchall()
+    node = find_first([row[3] for row in bad], [(name, inputs) for name, _, inputs in graph])
+    _, phase, step, _, nans, infinities = next(row for row in bad if row[3] == node)
+
+    if fed := _FEED.fullmatch(node):
+        node, subject = fed[1], f"The input {fed[1]} was fed"
+    else:
+        kind = next((f" ({op_type})" for name, op_type, _ in graph if name == node), "")
+        subject = f"{node}{kind} produced"
+    counts = [f"{n:,} {what}" for n, what in ((nans, "NaN"), (infinities, "infinite")) if n]
+    summary = f"{subject} {' and '.join(counts)} value(s)"
+    summary += "." if step is None else f" at step {step}."
+    source = db.execute(_SOURCE, [job, run, node]).fetchall()
+    if source and source[0][0]:
+        file, line, code = source[0]
+        summary += f" It comes from {file}:{line}" + (f": {code}" if code else ".")
+    else:
+        summary += " No traceback was sent for it."
+    db.execute(_FORGET, [job, run])
+    db.execute(_FIRE, {**key, "worker": worker, "phase": phase, "step": step, "summary": summary})
+
+
+def find_first(bad: Sequence[str], graph: Iterable[tuple[str, Sequence[str]]]) -> str:
+    """The first bad node that no other bad node feeds.
+
+    Watches run in parallel, so the order in which they report does not say which came first.
+    """
+    readers = defaultdict(list)
+    for node, inputs in graph:
+        for name in inputs:
+            readers[name.partition(":")[0]].append(node)
+    fed: set[str] = set()
+    pending = list(bad)
+    while pending:
+        new = set(readers[pending.pop()]) - fed
+        fed |= new
+        pending += new
+    return next((node for node in bad if node not in fed), bad[0])
