@@ -48,7 +48,7 @@ def measure(urls):
     with tf.Graph().as_default(), tf.Session() as session:
         inputs = hidden = tf.placeholder(tf.float32, [16])
         for _ in range(TENSORS):
-            hidden = tf.sin(hidden, name="watched")
+            hidden = tf.maximum(hidden, inputs, name="watched")
         options = {
             name: url and watch_options(tf, session, url, node_name_regex_allowlist="watched")
             for name, url in urls.items()

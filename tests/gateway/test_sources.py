@@ -105,7 +105,8 @@ def test_nameless_traceback_finds_the_run_that_the_path_names(
     )
     assert text == (Path(__file__).read_text().rstrip("\n") if keep_text else None)
     [(lines, frames)] = debugged.tuples(
-        """SELECT (SELECT count(*) FROM internal.source_texts WHERE list_contains(lines, 'def build(tf1):')),
+        """SELECT (SELECT count(*) FROM internal.source_texts
+                   WHERE list_contains(lines, 'def build(tf1):')),
                   (SELECT count(code) FROM tracebacks)"""
     )
     assert (lines, frames > 0) == (keep_text, keep_text)

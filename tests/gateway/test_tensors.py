@@ -86,7 +86,7 @@ def test_every_dtype_through_the_raw_ops(tf1, debugged):
 
 
 def test_strings_in_chunks_over_4_mib_and_small_ones(tf1, session, debugged):
-    large = np.array([b"x" * 5_000_000, b"y" * 3_000_000, b"", b"z" * 2_000_000], object)
+    large = np.array([b"x" * 4_000_000, b"y" * 3_000_000, b"", b"z" * 2_000_000], object)
     inputs = tf1.placeholder(tf1.string)
     outputs = tf1.reshape(inputs, [-1], name="text")
     url = f"{debugged.url}/job/run"

@@ -36,7 +36,7 @@ class Budget:
             self.free_bytes += size
 
 
-@dataclass
+@dataclass(slots=True)
 class Whole(Generic[About, Chunk]):
     """Whoever takes it from the `Assembly` gives its `size` back to the budget."""
 
@@ -63,6 +63,8 @@ class Assembly(Generic[About, Chunk]):
         self, key: Hashable, about: About, index: int, count: int, chunk: Chunk, size: int
     ) -> Whole[About, Chunk] | None:
         """The whole, if this was its last chunk. It has a problem if it did not fit."""
+        if (index, count) == (0, 1) and self._budget.take(size + OVERHEAD_BYTES):
+            return Whole(about, 1, {0: chunk}, size + OVERHEAD_BYTES)
         whole = self._open.get(key) or Whole(about, count)
         if not 0 <= index < count or count != whole.count or index in whole.chunks:
             raise BadInputError("a chunk whose number is impossible")

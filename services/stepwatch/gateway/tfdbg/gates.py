@@ -20,6 +20,8 @@ from stepwatch.wire.v1.watch_pb2 import WatchList, WatchRequest
 _Change = EventReply.DebugOpStateChange
 DISABLED, READ_ONLY, READ_WRITE = _Change.DISABLED, _Change.READ_ONLY, _Change.READ_WRITE
 _MOST_WORKERS = 1024
+# TensorFlow files a gate's state under the URL without its path, and looks it up with the path.
+PATH_PROBLEM = "TensorFlow never opens a gate on a URL with a path: use run.debug_url() instead"
 
 
 def matches(key: str, pattern: str) -> bool:
@@ -62,7 +64,10 @@ class Gate:
 class WorkerGates:
     gates: dict[str, Gate] = field(default_factory=dict)
     ungated: set[str] = field(default_factory=set)
+    on: set[str] = field(default_factory=set)
+    """The gates that the job was last told are on."""
     unsent: set[str] = field(default_factory=set)
+    has_path: bool = False
 
 
 class Gates:
@@ -70,8 +75,8 @@ class Gates:
         self._start_on = start_on
         self._hold_seconds = hold_seconds
         self._workers: OrderedDict[Origin, WorkerGates] = OrderedDict()
-        # A job's gates are global to its process, which several runs may share. So once anyone
-        # has set a watch, every run that has it is told its own state at every step.
+        # Gates belong to a process and a URL, which nameless runs may share. So once anyone has
+        # set a watch, every run that has it on is told its own state at every step.
         self._ever_set: set[str] = set()
 
     def of(self, origin: Origin) -> WorkerGates:
@@ -95,7 +100,13 @@ class Gates:
         reply, waiting = EventReply(), set()
         for key in worker.unsent | (worker.gates.keys() & self._ever_set):
             state = worker.gates[key].state
-            add_change(reply, key, state)
+            if state != DISABLED:
+                add_change(reply, key, state)
+                worker.on.add(key)
+            elif key in worker.on:
+                # Disabling a gate that is off makes TensorFlow log an error.
+                add_change(reply, key, state)
+                worker.on.remove(key)
             if state == READ_WRITE:
                 waiting.add(key)
         worker.unsent.clear()
@@ -108,6 +119,8 @@ class Gates:
                 raise BadInputError(
                     "no gated watch matches; is this the gateway that the run uses?"
                 )
+            if any(self._workers[origin].has_path for origin, _, _ in picked):
+                raise BadInputError(PATH_PROBLEM)
             for _, key, gate in picked:
                 self._ever_set.add(key)
                 gate.state = request.set_state

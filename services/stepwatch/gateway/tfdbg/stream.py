@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from stepwatch.errors import BadInputError
 from stepwatch.gateway.tfdbg.chunks import Assembly
 from stepwatch.gateway.tfdbg.gates import (
+    PATH_PROBLEM,
     READ_ONLY,
     READ_WRITE,
     Gate,
@@ -102,7 +103,7 @@ class Stream:
 
     @property
     def may_be_waiting(self) -> bool:
-        """Whether the client may be at a breakpoint that was set before this listener started."""
+        """Whether the client may be at a breakpoint of another run, or of an earlier listener."""
         return bool(self._strangers)
 
     def nudge(self) -> EventReply:
@@ -110,7 +111,8 @@ class Stream:
         assert self._worker is not None
         reply = EventReply()
         for key in self._strangers:
-            self._worker.gates[key] = Gate(READ_ONLY)
+            self._worker.gates.setdefault(key, Gate(READ_ONLY))
+            self._worker.on.add(key)
             add_change(reply, key, READ_ONLY)
         self._strangers.clear()
         self._waits_at.clear()
@@ -140,6 +142,9 @@ class Stream:
         self._worker = self._shared.gates.of(place.origin)
         for graph, _ in self._graphs:
             self._shared.gates.learn(self._worker, graph.watches)
+        if core.path and self._worker.gates and not self._worker.has_path:
+            self._worker.has_path = True
+            self._drop(f"every gated watch, as {PATH_PROBLEM}")
         self._settle(place.origin)
         reply, self._waits_at = self._shared.gates.begin_run(self._worker)
         return reply
@@ -212,7 +217,8 @@ class Stream:
             return None
         if key in self._waits_at:
             return await self._hold(self._worker.gates[key], value)
-        if self._resumed and key not in self._worker.gates and key not in self._worker.ungated:
+        unexpected = key not in self._worker.on and key not in self._worker.ungated
+        if unexpected and (self._resumed or key in self._worker.gates):
             self._strangers.add(key)
         return None
 

@@ -53,8 +53,9 @@ def describe_header(row: WatchedTensor, tensor: TensorProto) -> None:
     """What any one chunk says."""
     sizes = [dim.size for dim in tensor.tensor_shape.dim]
     row.dtype = _dtype_name(tensor.dtype)
-    row.shape.SetInParent()
     row.shape.sizes.extend(sizes)
+    if not sizes:
+        row.shape.SetInParent()
     if min(sizes, default=0) >= 0 and (count := math.prod(sizes)) < 1 << 63:
         row.element_count = count
 
@@ -71,16 +72,21 @@ def _from_tensor(row: WatchedTensor, chunks: Sequence[TensorProto]) -> None:
     elements = _elements(chunks)
     _check_count(row, elements.size)
     row.size_bytes = elements.nbytes
-    is_complex = elements.dtype.kind == "c"
-    with np.errstate(all="ignore"):
-        if is_complex:
-            row.nan_count = int(np.count_nonzero(np.isnan(elements)))
-            row.inf_count = int(np.count_nonzero(np.isinf(elements)))
-        else:
+    is_small = elements.size <= KEPT_ELEMENTS
+    if elements.dtype.kind == "c":
+        row.nan_count = int(np.count_nonzero(np.isnan(elements)))
+        row.inf_count = int(np.count_nonzero(np.isinf(elements)))
+        row.numbers.extend(elements.view(elements.real.dtype).tolist() if is_small else ())
+        return
+    numbers = elements.tolist() if is_small else []
+    row.numbers.extend(numbers)
+    # Most tensors are small and finite, and for those NumPy's calls cost more than their work.
+    if numbers and math.isfinite(total := sum(numbers)):
+        row.nan_count = row.inf_count = 0
+        row.min, row.max, row.mean = min(numbers), max(numbers), total / len(numbers)
+    else:
+        with np.errstate(all="ignore"):
             _measure(row, elements)
-        if elements.size <= KEPT_ELEMENTS:
-            wide = elements.astype(np.complex128 if is_complex else np.float64)
-            row.numbers.extend(wide.view(np.float64).tolist())
 
 
 def _measure(row: WatchedTensor, elements: NDArray[Any]) -> None:
