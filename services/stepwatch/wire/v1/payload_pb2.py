@@ -16,7 +16,7 @@ from stepwatch.wire.v1 import debug_pb2 as stepwatch_dot_wire_dot_v1_dot_debug__
 from stepwatch.wire.v1 import step_stats_pb2 as stepwatch_dot_wire_dot_v1_dot_step__stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstepwatch/wire/v1/payload.proto\x12\x11stepwatch.wire.v1\x1a\x1dstepwatch/wire/v1/debug.proto\x1a\"stepwatch/wire/v1/step_stats.proto\"\xdd\x01\n\x07Payload\x12/\n\theartbeat\x18\x01 \x01(\x0b\x32\x1c.stepwatch.wire.v1.Heartbeat\x12&\n\x05steps\x18\x02 \x03(\x0b\x32\x17.stepwatch.wire.v1.Step\x12(\n\x06traces\x18\x03 \x03(\x0b\x32\x18.stepwatch.wire.v1.Trace\x12\'\n\x05\x64\x65\x62ug\x18\x04 \x01(\x0b\x32\x18.stepwatch.wire.v1.Debug\x12&\n\x05\x64rops\x18\x05 \x03(\x0b\x32\x17.stepwatch.wire.v1.Drop\"8\n\x04\x44rop\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\"\xbb\x01\n\tHeartbeat\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.stepwatch.wire.v1.Status\x12\x34\n\x04tags\x18\x03 \x03(\x0b\x32&.stepwatch.wire.v1.Heartbeat.TagsEntry\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x10\x12\x13\n\x06number\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\'\n\x05phase\x18\x03 \x01(\x0e\x32\x18.stepwatch.wire.v1.Phase\x12\x19\n\x11started_at_micros\x18\x04 \x01(\x03\x12\x1b\n\x0e\x64uration_nanos\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12)\n\x06memory\x18\x06 \x03(\x0b\x32\x19.stepwatch.wire.v1.MemoryB\t\n\x07_numberB\x11\n\x0f_duration_nanos\"\xa5\x01\n\x06Memory\x12\x11\n\tallocator\x18\x01 \x01(\t\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nheld_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06method\x18\x05 \x01(\tB\r\n\x0b_peak_bytesB\r\n\x0b_held_bytesB\x0e\n\x0c_limit_bytes\"o\n\x05Trace\x12%\n\x04step\x18\x01 \x01(\x0b\x32\x17.stepwatch.wire.v1.Step\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\nstep_stats\x18\x03 \x01(\x0b\x32\x1c.stepwatch.wire.v1.StepStats*\\\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x13\n\x0fSTATUS_FINISHED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03*@\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_TRAIN\x10\x01\x12\x0f\n\x0bPHASE_INFER\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstepwatch/wire/v1/payload.proto\x12\x11stepwatch.wire.v1\x1a\x1dstepwatch/wire/v1/debug.proto\x1a\"stepwatch/wire/v1/step_stats.proto\"\xb9\x02\n\x07Payload\x12/\n\theartbeat\x18\x01 \x01(\x0b\x32\x1c.stepwatch.wire.v1.Heartbeat\x12&\n\x05steps\x18\x02 \x03(\x0b\x32\x17.stepwatch.wire.v1.Step\x12(\n\x06traces\x18\x03 \x03(\x0b\x32\x18.stepwatch.wire.v1.Trace\x12\'\n\x05\x64\x65\x62ug\x18\x04 \x01(\x0b\x32\x18.stepwatch.wire.v1.Debug\x12\x30\n\noperations\x18\x06 \x03(\x0b\x32\x1c.stepwatch.wire.v1.Operation\x12(\n\x07samples\x18\x07 \x03(\x0b\x32\x17.stepwatch.wire.v1.Step\x12&\n\x05\x64rops\x18\x05 \x03(\x0b\x32\x17.stepwatch.wire.v1.Drop\"8\n\x04\x44rop\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\"\xbb\x01\n\tHeartbeat\x12\x11\n\tat_micros\x18\x01 \x01(\x03\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.stepwatch.wire.v1.Status\x12\x34\n\x04tags\x18\x03 \x03(\x0b\x32&.stepwatch.wire.v1.Heartbeat.TagsEntry\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd1\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x10\x12\x13\n\x06number\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\'\n\x05phase\x18\x03 \x01(\x0e\x32\x18.stepwatch.wire.v1.Phase\x12\x19\n\x11started_at_micros\x18\x04 \x01(\x03\x12\x1b\n\x0e\x64uration_nanos\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12)\n\x06memory\x18\x06 \x03(\x0b\x32\x19.stepwatch.wire.v1.MemoryB\t\n\x07_numberB\x11\n\x0f_duration_nanos\"\xa5\x01\n\x06Memory\x12\x11\n\tallocator\x18\x01 \x01(\t\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nheld_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06method\x18\x05 \x01(\tB\r\n\x0b_peak_bytesB\r\n\x0b_held_bytesB\x0e\n\x0c_limit_bytes\"\x93\x01\n\x05Trace\x12%\n\x04step\x18\x01 \x01(\x0b\x32\x17.stepwatch.wire.v1.Step\x12\r\n\x05index\x18\x02 \x01(\r\x12\x30\n\nstep_stats\x18\x03 \x01(\x0b\x32\x1c.stepwatch.wire.v1.StepStats\x12\"\n\x03ops\x18\x04 \x03(\x0b\x32\x15.stepwatch.wire.v1.Op\"\xce\x01\n\x02Op\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12%\n\x04lane\x18\x02 \x01(\x0e\x32\x17.stepwatch.wire.v1.Lane\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07op_type\x18\x04 \x01(\t\x12\x18\n\x0bstart_nanos\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0e\x64uration_nanos\x18\x06 \x01(\x03\x12\x1c\n\x0f\x61llocated_bytes\x18\x07 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_start_nanosB\x12\n\x10_allocated_bytes\"\xfb\x02\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\x10\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06parent\x18\x03 \x01(\t\x12\'\n\x05phase\x18\x04 \x01(\x0e\x32\x18.stepwatch.wire.v1.Phase\x12\x11\n\x04step\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x11started_at_micros\x18\x06 \x01(\x03\x12\x17\n\x0f\x65nded_at_micros\x18\x07 \x01(\x03\x12\x13\n\x0b\x64uration_ms\x18\x08 \x01(\x01\x12\x1a\n\rmemory_before\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x19\n\x0cmemory_after\x18\n \x01(\x03H\x02\x88\x01\x01\x12\x19\n\x0cmemory_delta\x18\x0b \x01(\x03H\x03\x88\x01\x01\x12\x1c\n\x0fgpu_memory_used\x18\x0c \x01(\x03H\x04\x88\x01\x01\x42\x07\n\x05_stepB\x10\n\x0e_memory_beforeB\x0f\n\r_memory_afterB\x0f\n\r_memory_deltaB\x12\n\x10_gpu_memory_used*\\\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x13\n\x0fSTATUS_FINISHED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03*@\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_TRAIN\x10\x01\x12\x0f\n\x0bPHASE_INFER\x10\x02*K\n\x04Lane\x12\x14\n\x10LANE_UNSPECIFIED\x10\x00\x12\r\n\tLANE_HOST\x10\x01\x12\x0f\n\x0bLANE_KERNEL\x10\x02\x12\r\n\tLANE_COPY\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,22 +25,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_HEARTBEAT_TAGSENTRY']._options = None
   _globals['_HEARTBEAT_TAGSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=1086
-  _globals['_STATUS']._serialized_end=1178
-  _globals['_PHASE']._serialized_start=1180
-  _globals['_PHASE']._serialized_end=1244
+  _globals['_STATUS']._serialized_start=1806
+  _globals['_STATUS']._serialized_end=1898
+  _globals['_PHASE']._serialized_start=1900
+  _globals['_PHASE']._serialized_end=1964
+  _globals['_LANE']._serialized_start=1966
+  _globals['_LANE']._serialized_end=2041
   _globals['_PAYLOAD']._serialized_start=122
-  _globals['_PAYLOAD']._serialized_end=343
-  _globals['_DROP']._serialized_start=345
-  _globals['_DROP']._serialized_end=401
-  _globals['_HEARTBEAT']._serialized_start=404
-  _globals['_HEARTBEAT']._serialized_end=591
-  _globals['_HEARTBEAT_TAGSENTRY']._serialized_start=548
-  _globals['_HEARTBEAT_TAGSENTRY']._serialized_end=591
-  _globals['_STEP']._serialized_start=594
-  _globals['_STEP']._serialized_end=803
-  _globals['_MEMORY']._serialized_start=806
-  _globals['_MEMORY']._serialized_end=971
-  _globals['_TRACE']._serialized_start=973
-  _globals['_TRACE']._serialized_end=1084
+  _globals['_PAYLOAD']._serialized_end=435
+  _globals['_DROP']._serialized_start=437
+  _globals['_DROP']._serialized_end=493
+  _globals['_HEARTBEAT']._serialized_start=496
+  _globals['_HEARTBEAT']._serialized_end=683
+  _globals['_HEARTBEAT_TAGSENTRY']._serialized_start=640
+  _globals['_HEARTBEAT_TAGSENTRY']._serialized_end=683
+  _globals['_STEP']._serialized_start=686
+  _globals['_STEP']._serialized_end=895
+  _globals['_MEMORY']._serialized_start=898
+  _globals['_MEMORY']._serialized_end=1063
+  _globals['_TRACE']._serialized_start=1066
+  _globals['_TRACE']._serialized_end=1213
+  _globals['_OP']._serialized_start=1216
+  _globals['_OP']._serialized_end=1422
+  _globals['_OPERATION']._serialized_start=1425
+  _globals['_OPERATION']._serialized_end=1804
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,13 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PHASE_UNSPECIFIED: _ClassVar[Phase]
     PHASE_TRAIN: _ClassVar[Phase]
     PHASE_INFER: _ClassVar[Phase]
+
+class Lane(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LANE_UNSPECIFIED: _ClassVar[Lane]
+    LANE_HOST: _ClassVar[Lane]
+    LANE_KERNEL: _ClassVar[Lane]
+    LANE_COPY: _ClassVar[Lane]
 STATUS_UNSPECIFIED: Status
 STATUS_RUNNING: Status
 STATUS_FINISHED: Status
@@ -27,20 +34,28 @@ STATUS_FAILED: Status
 PHASE_UNSPECIFIED: Phase
 PHASE_TRAIN: Phase
 PHASE_INFER: Phase
+LANE_UNSPECIFIED: Lane
+LANE_HOST: Lane
+LANE_KERNEL: Lane
+LANE_COPY: Lane
 
 class Payload(_message.Message):
-    __slots__ = ("heartbeat", "steps", "traces", "debug", "drops")
+    __slots__ = ("heartbeat", "steps", "traces", "debug", "operations", "samples", "drops")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TRACES_FIELD_NUMBER: _ClassVar[int]
     DEBUG_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     DROPS_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     traces: _containers.RepeatedCompositeFieldContainer[Trace]
     debug: _debug_pb2.Debug
+    operations: _containers.RepeatedCompositeFieldContainer[Operation]
+    samples: _containers.RepeatedCompositeFieldContainer[Step]
     drops: _containers.RepeatedCompositeFieldContainer[Drop]
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ..., debug: _Optional[_Union[_debug_pb2.Debug, _Mapping]] = ..., drops: _Optional[_Iterable[_Union[Drop, _Mapping]]] = ...) -> None: ...
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ..., debug: _Optional[_Union[_debug_pb2.Debug, _Mapping]] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Drop, _Mapping]]] = ...) -> None: ...
 
 class Drop(_message.Message):
     __slots__ = ("at_micros", "reason", "count")
@@ -102,11 +117,59 @@ class Memory(_message.Message):
     def __init__(self, allocator: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., method: _Optional[str] = ...) -> None: ...
 
 class Trace(_message.Message):
-    __slots__ = ("step", "index", "step_stats")
+    __slots__ = ("step", "index", "step_stats", "ops")
     STEP_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_STATS_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
     step: Step
     index: int
     step_stats: _step_stats_pb2.StepStats
-    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., index: _Optional[int] = ..., step_stats: _Optional[_Union[_step_stats_pb2.StepStats, _Mapping]] = ...) -> None: ...
+    ops: _containers.RepeatedCompositeFieldContainer[Op]
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., index: _Optional[int] = ..., step_stats: _Optional[_Union[_step_stats_pb2.StepStats, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ...) -> None: ...
+
+class Op(_message.Message):
+    __slots__ = ("device", "lane", "node", "op_type", "start_nanos", "duration_nanos", "allocated_bytes")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    OP_TYPE_FIELD_NUMBER: _ClassVar[int]
+    START_NANOS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_NANOS_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    lane: Lane
+    node: str
+    op_type: str
+    start_nanos: int
+    duration_nanos: int
+    allocated_bytes: int
+    def __init__(self, device: _Optional[str] = ..., lane: _Optional[_Union[Lane, str]] = ..., node: _Optional[str] = ..., op_type: _Optional[str] = ..., start_nanos: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., allocated_bytes: _Optional[int] = ...) -> None: ...
+
+class Operation(_message.Message):
+    __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_AFTER_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_DELTA_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    parent: str
+    phase: Phase
+    step: int
+    started_at_micros: int
+    ended_at_micros: int
+    duration_ms: float
+    memory_before: int
+    memory_after: int
+    memory_delta: int
+    gpu_memory_used: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., parent: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., step: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., ended_at_micros: _Optional[int] = ..., duration_ms: _Optional[float] = ..., memory_before: _Optional[int] = ..., memory_after: _Optional[int] = ..., memory_delta: _Optional[int] = ..., gpu_memory_used: _Optional[int] = ...) -> None: ...
