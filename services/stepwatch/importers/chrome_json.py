@@ -24,6 +24,7 @@ _STRING_START = re.compile(r'"\s*:\s*"')
 _STRING_END = re.compile(r'"(?=\s*(?:,\s*"[^"\\\n]*"\s*:|\}\s*(?:[,\]}]|\Z)))')
 _PAST_THE_STRING = re.compile(r'\n|"(?:ph|cat|name|pid|tid|ts|dur|args)"\s*:')
 _CUT_TOKEN = re.compile(r"[\w.+\\-]*\s*")
+_TRACE_END = re.compile(r"\}\s*\]\s*(?:\}\s*)?\Z")
 _WRONG_KIND = "it is not a Chrome trace: a list of events, or an object with traceEvents"
 
 
@@ -113,10 +114,11 @@ class ChromeTrace:
                 # A repair needs to see the rest of the string.
                 if not self._ended and (is_open or len(self._text) - error.pos < _CHUNK_BYTES):
                     self._read()
+                elif self._is_cut(error.pos, is_open):
+                    # Repairing a string that was only cut would pass off half an event as whole.
+                    raise BadInputError(f"it is cut short in the middle of {what}") from error
                 elif repairs < _MAX_REPAIRS and self._repair(error.pos):
                     repairs += 1
-                elif is_open or _CUT_TOKEN.fullmatch(self._text, error.pos):
-                    raise BadInputError(f"it is cut short in the middle of {what}") from error
                 else:
                     raise self._wrong(error.msg.removesuffix(" at"), error.pos) from error
             except RecursionError as error:
@@ -128,6 +130,12 @@ class ChromeTrace:
                     self._at = end
                     return value
                 self._read()
+
+    def _is_cut(self, fault: int, in_string: bool) -> bool:
+        if in_string:
+            # A last name that ends in a backslash also leaves its string open.
+            return not _TRACE_END.search(self._text, fault)
+        return _CUT_TOKEN.fullmatch(self._text, fault) is not None
 
     def _repair(self, fault: int) -> bool:
         """Escape the string at the fault, which Kineto may have written just as it was given."""
