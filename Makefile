@@ -7,13 +7,18 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test lint generate check-generated bench uv
+.PHONY: demo test torch lint generate check-generated bench uv
 
 demo: uv
 	$(RUN) stepwatch demo
 
 test: uv
 	UV="$(UV)" $(RUN) --group test pytest $(ARGS)
+
+# For the PyTorch tests. PyPI's build would bring several gigabytes of CUDA.
+torch:
+	test -x .tools/torch/bin/torchrun || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
+		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard
 
 lint: uv
 	$(RUN) --group lint ruff check
@@ -34,6 +39,7 @@ check-generated: uv
 bench: uv
 	$(RUN) --group test python -m benchmarks.ingest
 	$(RUN) --group test python -m benchmarks.listener
+	$(RUN) --group test python -m benchmarks.client
 
 uv:
 	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools

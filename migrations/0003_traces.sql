@@ -108,6 +108,19 @@ CREATE TABLE internal.node_references (
     ptr UBIGINT
 );
 
+-- From profilers, whose traces have no nodes.
+CREATE TABLE internal.profiled_ops (
+    trace_id BIGINT,
+    started_at TIMESTAMPTZ,
+    device VARCHAR,
+    lane VARCHAR,
+    node VARCHAR,
+    op_type VARCHAR,
+    start_ns BIGINT,
+    duration_ns BIGINT,
+    allocated_bytes BIGINT
+);
+
 CREATE VIEW trace_devices AS
 SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
        r.* EXCLUDE (started_at, op_device)
@@ -163,4 +176,7 @@ SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
 FROM internal.nodes r
 JOIN internal.devices d USING (trace_id, device_index)
 JOIN internal.traces t USING (trace_id)
-WHERE r.lane IS NOT NULL;
+WHERE r.lane IS NOT NULL
+UNION ALL BY NAME
+SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.*
+FROM internal.profiled_ops r JOIN internal.traces t USING (trace_id);

@@ -23,6 +23,7 @@ def isolated(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("STEPWATCH_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("STEPWATCH_SPOOL", str(tmp_path / "spool"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("stepwatch.client.warn._said", set())
 

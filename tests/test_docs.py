@@ -1,7 +1,9 @@
 import re
+import shutil
+import subprocess
 
 import stepwatch
-from tests.support.programs import DATA, ROOT
+from tests.support.programs import DATA, ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,6 +22,28 @@ def test_readme_example_and_documented_queries_give_rows(site, monkeypatch):
     assert queries
     for query in queries:
         assert stepwatch.query(query).num_rows, query
+
+
+def test_guide_publishes_from_another_language_with_the_schemas_alone(site, tmp_path):
+    [program] = blocks(ROOT / "docs" / "wire.md", "js")
+    (tmp_path / "publish.mjs").write_text(program)
+    shutil.copytree(ROOT / "schemas", tmp_path / "schemas")
+    install = [
+        "install",
+        "--silent",
+        "--no-audit",
+        "--no-fund",
+        "--prefix",
+        tmp_path,
+        "protobufjs@7",
+    ]
+    subprocess.run([need("npm"), *install], check=True)
+    server = site.start()
+    subprocess.run([need("node"), "publish.mjs", server.url], check=True)
+    server.settle()
+    assert server.rows(
+        "SELECT job, step, duration_ms, allocator FROM steps NATURAL JOIN step_memory"
+    ) == [{"job": "ranker", "step": 7, "duration_ms": 12.5, "allocator": "host"}]
 
 
 def test_links_lead_somewhere():

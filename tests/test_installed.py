@@ -6,11 +6,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import psutil
 import pytest
 
-from tests.support.programs import ROOT, need
+from tests.support.programs import DATA, ROOT, need
 
 
 def run(*command, **options):
@@ -30,6 +31,36 @@ def from_git(uv, folder):
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "All"]):
         run(*git, *arguments)
     return f"git+{folder.as_uri()}"
+
+
+def test_slim_client_publishes_on_the_oldest_protobuf(tmp_path, site):
+    uv = os.environ.get("UV") or need("uv")
+    project = tomllib.loads((ROOT / "deploy/client/pyproject.toml").read_text())["project"]
+    full = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == full["version"]
+    assert set(project["dependencies"]) <= set(full["dependencies"])
+    [oldest] = [d.replace(">=", "==") for d in project["dependencies"] if d.startswith("protobuf")]
+    venv = tmp_path / "venv"
+    run(uv, "venv", "-q", "--python", sys.executable, venv)
+    run(uv, "pip", "install", "-q", "--python", venv, ROOT / "deploy/client", oldest)
+    installed = json.loads(run(uv, "pip", "list", "-q", "--python", venv, "--format", "json"))
+    assert {p["name"] for p in installed} == {"protobuf", "psutil", "stepwatch-client", "zstandard"}
+
+    server = site.start()
+    program = f"""
+        import stepwatch, stepwatch.importers.kineto, stepwatch.importers.xplane
+        with stepwatch.init("slim", url="{server.url}") as run, run.step(), run.operation("a"):
+            run.log_step_stats(open("{DATA / "mlp_bfc-infer-step1.pb"}", "rb").read())
+        try:
+            stepwatch.query("FROM steps")
+        except stepwatch.StepwatchError as error:
+            print(error)"""
+    job = site.job(program, venv / "bin/python", {"PYTHONPATH": ""}, stdout=subprocess.PIPE)
+    assert "needs the full stepwatch package" in job.communicate()[0]
+    server.settle()
+    assert server.rows("SELECT traced, operation FROM steps JOIN operations USING (job, step)") == [
+        {"traced": True, "operation": "a"}
+    ]
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])

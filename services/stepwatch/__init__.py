@@ -4,6 +4,7 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 """
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.client.run import Run, init
@@ -26,6 +27,8 @@ def query(
 
     Raises `StepwatchError` if it is refused, or if the row limit would cut its result.
     """
+    if find_spec("stepwatch.server") is None:
+        raise StepwatchError("query needs the full stepwatch package, not stepwatch-client")
     from stepwatch.server.access import connect
     from stepwatch.settings import load
 

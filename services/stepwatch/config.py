@@ -14,16 +14,19 @@ from stepwatch.errors import UsageError
 DEFAULT_HTTP = "127.0.0.1:6063"
 DEFAULT_GRPC = "127.0.0.1:6064"
 DEFAULT_URL = f"http://{DEFAULT_HTTP}"
+DEFAULT_SPOOL_MB = 256
 DEFAULT_TOPIC_PREFIX = "stepwatch"
 
 
-def layers(arguments: Mapping[str, Any], names: Iterable[str]) -> list[dict[str, Any]]:
+def layers(
+    arguments: Mapping[str, Any], names: Iterable[str], with_file: bool = True
+) -> list[dict[str, Any]]:
     """What each source sets, strongest first. An empty variable sets nothing."""
     given = {name: value for name, value in arguments.items() if value is not None}
     variables = {
         name: value for name in names if (value := os.environ.get(f"STEPWATCH_{name.upper()}"))
     }
-    return [given, variables, _read_file()]
+    return [given, variables, _read_file() if with_file else {}]
 
 
 def merge(sources: list[dict[str, Any]]) -> dict[str, Any]:

@@ -74,6 +74,21 @@ class Settings(BaseModel):
     query_rows: int = Field(100_000, gt=0, description="A result is cut after this many rows.")
     rollup_seconds: float = Field(10, gt=0, description="The time between rollup passes.")
     alert_seconds: float = Field(10, gt=0, description="The time between alert passes.")
+    lost_seconds: float = Field(
+        60, gt=0, description="A running worker that has been silent for this long is lost."
+    )
+    cors_origins: Patterns = Field((), description="The sites whose pages may post operations.")
+
+    # The client reads these for itself. They are here to be documented, and allowed in the file.
+    job: str | None = Field(default=None, description="Client: the job's name.")
+    run: str | int | None = Field(default=None, description="Client: the run's name.")
+    worker: str | int | None = Field(default=None, description="Client: the worker's name.")
+    spool: Path | None = Field(
+        default=None, description="Client: where unsent data waits. By default, a temporary folder."
+    )
+    spool_mb: int = Field(config.DEFAULT_SPOOL_MB, description="Client: a process's spool limit.")
+    reset_peaks: bool = Field(True, description="Client: whether to reset peak counters each step.")
+    trace_every: int = Field(0, description="Client: profile every Nth step; 0 is never.")
 
     def was_given(self, name: str) -> bool:
         return name in self.model_fields_set

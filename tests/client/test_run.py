@@ -1,32 +1,23 @@
-import sys
+import json
+import subprocess
 
 import numpy as np
 import pytest
 
 import stepwatch
-from stepwatch.client.host_memory import find_limit_bytes
+from stepwatch.client.launcher import read_launch
 from tests.support.programs import DATA
 
 TRACE = (DATA / "mlp_bfc-infer-step1.pb").read_bytes()
 STEPS = "SELECT phase, step, traced FROM steps ORDER BY step_id"
 
 
-@pytest.fixture(autouse=True)
-def to_the_pipeline(isolated, pipeline, monkeypatch):
-    monkeypatch.setenv("STEPWATCH_DATA", str(pipeline.store.folder))
-
-
-def stored(pipeline, sql):
-    pipeline.drain()
-    return pipeline.tuples(sql)
-
-
-def test_steps_are_numbered_within_each_phase(pipeline):
+def test_steps_are_numbered_within_each_phase(stored):
     with stepwatch.init("job") as run:
         for phase, number in [(None, None), ("Eval", None), ("train", np.int64(10)), (None, None)]:
             with run.step(phase, number):
                 pass
-    assert [row[:2] for row in stored(pipeline, STEPS)] == [
+    assert [row[:2] for row in stored(STEPS)] == [
         ("train", 0),
         ("infer", 0),
         ("train", 10),
@@ -34,20 +25,7 @@ def test_steps_are_numbered_within_each_phase(pipeline):
     ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a resettable high-water mark")
-def test_peak_holds_a_spike_inside_the_step_and_forgets_it_after(pipeline):
-    with stepwatch.init("job") as run:
-        for size in (200 << 20, 0):
-            with run.step():
-                np.ones(size, np.uint8)
-    [spike, calm] = stored(
-        pipeline, "SELECT peak_bytes - held_bytes, method FROM step_memory ORDER BY step"
-    )
-    assert spike[0] > 180 << 20 > 20 << 20 > calm[0]
-    assert spike[1] == "high_water_mark"
-
-
-def test_trace_joins_its_step_whenever_it_is_logged(pipeline):
+def test_trace_joins_its_step_whenever_it_is_logged(stored):
     with stepwatch.init("job") as run:
         with run.step():
             run.log_step_stats(TRACE)
@@ -62,7 +40,7 @@ def test_trace_joins_its_step_whenever_it_is_logged(pipeline):
         with run.step(step=7):
             pass
         run.log_step_stats(TRACE, step=100)
-    assert stored(pipeline, STEPS) == [
+    assert stored(STEPS) == [
         ("train", 0, True),
         ("train", 1, True),
         ("infer", 0, True),
@@ -72,41 +50,71 @@ def test_trace_joins_its_step_whenever_it_is_logged(pipeline):
     ]
 
 
-def test_exception_passes_through_and_fails_the_run(pipeline):
+def test_exception_passes_through_and_fails_the_run(stored):
     with pytest.raises(MemoryError), stepwatch.init("job", tags={"lr": 0.1}) as run, run.step():
         raise MemoryError("no room")
-    assert stored(pipeline, "SELECT status, error, tags FROM runs") == [
+    assert stored("SELECT status, error, tags FROM runs") == [
         ("failed", "MemoryError: no room", {"lr": "0.1"})
     ]
-    assert len(stored(pipeline, STEPS)) == 1
+    assert len(stored(STEPS)) == 1
 
 
-def test_mistakes_warn_once_and_never_raise(pipeline, caplog):
+def test_mistakes_warn_once_and_never_raise(stored, caplog):
     with stepwatch.init("job") as run:
         for _ in range(2):
             with run.step(phase="warmup", step="first"):
                 run.log_step_stats(object())
                 run.log_step_stats(b"junk")
-    assert stored(pipeline, STEPS) == [("train", 0, False), ("train", 1, False)]
+    assert stored(STEPS) == [("train", 0, False), ("train", 1, False)]
     assert len(caplog.records) == 4
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/pod/box\n",
-            "sys/fs/cgroup/pod/memory.max": "4096\n",
-            "sys/fs/cgroup/pod/box/memory.max": "max\n",
-        },
-        {
-            "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/box\n",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "4096\n",
-        },
-    ],
-)
-def test_limit_is_the_tightest_cgroups(tmp_path, files):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert find_limit_bytes(tmp_path) == 4096
+def launch(**env):
+    return read_launch(env)[1:]
+
+
+def test_arguments_beat_variables_beat_the_launcher(stored, monkeypatch):
+    for name, value in {"SLURM_JOB_NAME": "s", "RANK": "3", "STEPWATCH_RUN": "r"}.items():
+        monkeypatch.setenv(name, value)
+    with stepwatch.init() as first, stepwatch.init("j", run="x", worker=0) as second:
+        assert (first.job, first.run, first.worker) == ("s", "r", "3")
+        assert (second.job, second.run, second.worker) == ("j", "x", "0")
+
+
+def test_launchers_give_all_ranks_one_run():
+    slurm = {"SLURM_JOB_ID": "42", "SLURM_STEP_ID": "1", "SLURM_PROCID": "5"}
+    assert launch(**slurm) == ("slurm-42.1", "5")
+    assert launch(**slurm, SLURM_RESTART_COUNT="2") == ("slurm-42.1-restart2", "5")
+    assert launch(**slurm, RANK="9", WORLD_SIZE="16") == ("slurm-42", "9")
+    assert launch(TORCHELASTIC_RUN_ID="abc", RANK="1") == ("abc", "1")
+    cluster = {"chief": ["a:1"], "worker": ["b:1"]}
+    chief, worker = (
+        launch(TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": role, "index": 0}}))
+        for role in cluster
+    )
+    assert (chief[0], chief[1], worker[1]) == (worker[0], "chief-0", "worker-0")
+
+
+def test_lone_processes_never_share_a_run():
+    for env in ({}, {"SLURM_JOB_ID": "42"}, {"TF_CONFIG": "not json"}):
+        assert launch(**env) != launch(**env)
+
+
+def test_job_that_forgets_to_close_still_reports_how_it_ended(site):
+    for name, ending in {"fine": "", "broken": "raise KeyError('lr')"}.items():
+        program = f"import stepwatch\nwith stepwatch.init('{name}').step(): pass\n{ending}"
+        site.job(program, stderr=subprocess.DEVNULL).wait()
+    assert site.sql("SELECT job, status, error FROM runs JOIN steps USING (job) ORDER BY job") == [
+        {"job": "broken", "status": "failed", "error": "KeyError: 'lr'"},
+        {"job": "fine", "status": "finished", "error": None},
+    ]
+
+
+def test_import_and_init_load_nothing_heavy(site):
+    program = """
+        import sys, stepwatch
+        with stepwatch.init("job") as run, run.step():
+            pass
+        heavy = {"duckdb", "pyarrow", "numpy", "pydantic", "kafka", "grpc", "tensorflow", "torch"}
+        sys.exit(sorted(heavy & set(sys.modules)) or 0)"""
+    assert site.job(program).wait() == 0

@@ -8,7 +8,8 @@ import pytest
 from stepwatch.rollups import latency, refresh
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.wire.envelope import Origin
-from stepwatch.wire.v1.payload_pb2 import Memory
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS
+from stepwatch.wire.v1.payload_pb2 import Memory, Payload
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.pipeline import START_MICROS, make_step, seal_steps, seal_trace
 
@@ -80,8 +81,13 @@ def assert_equals_recomputation(pipeline):
 
     expected = {}
     for key, rows in rolling(steps, ("job", "phase")).items():
-        ids = {row["step_id"] for row in rows}
-        used = [row for row in memory if row["step_id"] in ids]
+        *job, minutes, end = key
+        used = [
+            row
+            for row in memory
+            if [row["job"], row["phase"]] == job
+            and end - 60 * minutes <= row["started_at"].timestamp() < end
+        ]
         peaks = {
             name: sizes([row for row in used if row["allocator"] == name])["max_peak_bytes"]
             for name in known(used, "allocator")
@@ -129,7 +135,10 @@ def random_envelopes(noise, sealer):
         for name in noise.sample(["host", "cuda:0"], noise.randrange(3)):
             peak, held = (sometimes(noise.randrange(1 << 36)) for _ in range(2))
             step.memory.append(Memory(allocator=name, peak_bytes=peak, held_bytes=held))
-        yield seal_steps(sealer, [step], origin)
+        if noise.random() < 0.85:
+            yield seal_steps(sealer, [step], origin)
+        else:
+            yield sealer.seal(origin, TOPIC_OPERATIONS, Payload(samples=[step]))
 
 
 @pytest.mark.parametrize("seed", range(4))

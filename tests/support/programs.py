@@ -23,6 +23,11 @@ def need(program):
     return shutil.which(program) or missing(f"{program} is not installed")
 
 
+def torch_python():
+    python = ROOT / ".tools" / "torch" / "bin" / "python"
+    return python if python.exists() else missing("PyTorch is not installed: run `make torch`")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

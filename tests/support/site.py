@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import uuid
 
 import httpx
 
 import stepwatch
 from stepwatch.topics.transport import Transport
-from tests.support.programs import free_port, wait_until
+from tests.support.programs import ROOT, free_port, wait_until
 
 COMMAND = [sys.executable, "-m", "stepwatch"]
 
@@ -65,6 +66,7 @@ class Site:
             "STEPWATCH_GRPC": "127.0.0.1:0",
         }
         self._services = []
+        self._jobs = []
 
     def start(self, command="serve", *arguments, port=None, wait=True, env=None):
         service = Service(self, command, arguments, port, env or {})
@@ -84,10 +86,19 @@ class Site:
         assert done.returncode == status, done.stderr
         return done
 
+    def job(self, program, python=sys.executable, env=None, launcher=(), **options):
+        """Start a user's program, which imports Stepwatch from the checkout."""
+        script = self.folder / f"job_{uuid.uuid4().hex[:6]}.py"
+        script.write_text(textwrap.dedent(program))
+        env = self.env | {"PYTHONPATH": str(ROOT / "services")} | (env or {})
+        process = subprocess.Popen([python, *launcher, script], env=env, text=True, **options)
+        self._jobs.append(process)
+        return process
+
     def sql(self, query):
         return json.loads(self.run("sql", query, "--format", "json").stdout)
 
     def close(self):
-        for service in self._services:
-            service.process.kill()
-            service.process.wait()
+        for process in self._jobs + [service.process for service in self._services]:
+            process.kill()
+            process.wait()

@@ -21,7 +21,9 @@ from stepwatch.wire.phase import parse_phase
 def import_files(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files or folders.")],
     job: Annotated[str, Option(help="The job that they belong to.")],
-    run: Annotated[str | None, Option(help="The run. By default, the folder's name.")] = None,
+    run: Annotated[
+        str | None, Option(help="The run. By default, a trace's folder or a table's name.")
+    ] = None,
     worker: Annotated[str | None, Option(help="The worker. By default, 0.")] = None,
     phase: Annotated[str | None, Option(help="train (the default) or infer.")] = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Only publish.")] = False,
@@ -29,7 +31,7 @@ def import_files(
     url: Url = None,
     kafka: Kafka = None,
 ) -> None:
-    """Publish RunMetadata and StepStats files, and return once they can be queried."""
+    """Publish traces and operation metrics, and return once they can be queried."""
     from stepwatch.server.access import connect
 
     settings = load(data=data, url=url, kafka=kafka)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli import importing, reading, services, watching
+from stepwatch.cli import importing, reading, resending, services, watching
 from stepwatch.cli.output import say
 from stepwatch.errors import StepwatchError, UsageError
 
@@ -25,6 +25,7 @@ app.command()(services.serve)
 app.command()(services.gateway)
 app.command()(services.consumer)
 app.command("import")(importing.import_files)
+app.command()(resending.resend)
 app.command()(reading.sql)
 app.command()(reading.alerts)
 app.command()(watching.watch)

@@ -1,12 +1,13 @@
-"""What the job's thread hands to the sender, and the payloads that the sender makes of it."""
+"""What the job's threads hand to the sender, and the messages that the sender makes of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepwatch.client.host_memory import Reading
+from stepwatch.client.memory.gauge import Reading
 from stepwatch.importers.step_stats import parse_binary
 from stepwatch.wire.times import first_start_micros
-from stepwatch.wire.v1.payload_pb2 import Payload, Phase, Step, Trace
+from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Payload, Phase, Step, Trace
 
 
 @dataclass(slots=True)
@@ -30,6 +31,13 @@ class StepIdentity:
         )
 
 
+def _add_memory(step: Step, readings: list[Reading]) -> None:
+    for allocator, peak, held, limit, method in readings:
+        step.memory.add(
+            allocator=allocator, peak_bytes=peak, held_bytes=held, limit_bytes=limit, method=method
+        )
+
+
 class StepRecord(NamedTuple):
     identity: StepIdentity
     duration_nanos: int
@@ -44,26 +52,64 @@ class StepRecord(NamedTuple):
             started_at_micros=identity.started_at_micros,
             duration_nanos=self.duration_nanos,
         )
-        for allocator, peak, held, limit, method in self.memory:
-            step.memory.add(
-                allocator=allocator,
-                peak_bytes=peak,
-                held_bytes=held,
-                limit_bytes=limit,
-                method=method,
-            )
+        _add_memory(step, self.memory)
+
+
+class OperationRecord(NamedTuple):
+    id: int
+    name: str
+    parent: str
+    phase: Phase | None
+    step: int | None
+    started_at_micros: int
+    duration_nanos: int
+    memory_before: int | None
+    memory_after: int | None
+    gpu_memory_used: int | None
+    sample: list[Reading]
+
+    def add_to(self, payload: Payload) -> None:
+        before, after, start = self.memory_before, self.memory_after, self.started_at_micros
+        payload.operations.add(
+            id=self.id,
+            name=self.name,
+            parent=self.parent,
+            phase=self.phase,
+            step=self.step,
+            started_at_micros=start,
+            ended_at_micros=start + self.duration_nanos // 1000,
+            duration_ms=self.duration_nanos / 1e6,
+            memory_before=before,
+            memory_after=after,
+            memory_delta=None if before is None or after is None else after - before,
+            gpu_memory_used=self.gpu_memory_used,
+        )
+        if self.sample:
+            phase = self.phase or PHASE_INFER
+            sample = payload.samples.add(id=self.id, phase=phase, started_at_micros=start)
+            _add_memory(sample, self.sample)
 
 
 class TraceRecord(NamedTuple):
     identity: StepIdentity
     position: int
     content: bytes
-    opens_step: bool
+    read: Callable[[bytes], Trace]
 
     def payload(self) -> Payload:
-        """A trace that came before any timing says when its step started."""
-        stats = parse_binary(self.content)
-        if self.opens_step and (start := first_start_micros(stats)):
-            self.identity.started_at_micros = start
-        trace = Trace(step=self.identity.message(), index=self.position, step_stats=stats)
+        trace = self.read(self.content)
+        trace.step.CopyFrom(self.identity.message())
+        trace.index = self.position
         return Payload(traces=[trace])
+
+
+def read_step_stats(content: bytes) -> Trace:
+    return Trace(step_stats=parse_binary(content))
+
+
+def find_start_micros(content: bytes) -> int | None:
+    """For a trace that comes before any timing of its step."""
+    try:
+        return first_start_micros(parse_binary(content))
+    except ValueError:
+        return None

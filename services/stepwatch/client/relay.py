@@ -15,7 +15,9 @@ from typing import Any
 
 import grpc
 
+from stepwatch.client.steps import StepBook
 from stepwatch.wire import rpc
+from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.tfdbg_pb2 import Event, Stamp
 
 _CALL_SECONDS = 60
@@ -34,6 +36,12 @@ _OPTIONS = [
 ]
 
 Replies = queue.SimpleQueue[bytes | None]
+
+
+def stamp_at(origin: Origin, book: StepBook, micros: float) -> Stamp:
+    step = book.find_running_at(micros)
+    names = {"job": origin.job, "run": origin.run, "worker": origin.worker}
+    return Stamp(**names, step=step.message() if step else None)
 
 
 class _DaemonThreads(Executor):

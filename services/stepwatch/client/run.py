@@ -4,78 +4,90 @@ import atexit
 import operator
 import os
 import sys
+import threading
 import time
 import traceback
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from functools import partial
-from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from stepwatch import config
-from stepwatch.client.destination import Destination, find_destination, find_listener
-from stepwatch.client.host_memory import HostMemory
-from stepwatch.client.records import StepIdentity, StepRecord, TraceRecord
-from stepwatch.client.sender import Sender
-from stepwatch.client.steps import StepBook
+from stepwatch.client.memory.meter import Meter
+from stepwatch.client.options import Options, as_name, as_text, read_options
+from stepwatch.client.records import find_start_micros, read_step_stats
+from stepwatch.client.reporter import Reporter
+from stepwatch.client.timers import OperationTimer, StepTimer
 from stepwatch.client.warn import warn_once
-from stepwatch.errors import BadInputError, UsageError
-from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
+from stepwatch.errors import BadInputError
 from stepwatch.wire.phase import parse_phase
 from stepwatch.wire.v1 import payload_pb2
-from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Heartbeat, Phase
+from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Heartbeat, Phase
 
-if TYPE_CHECKING:
-    from stepwatch.client.relay import Relay
-    from stepwatch.wire.v1.tfdbg_pb2 import Stamp
-
-_CLOSE_SECONDS = 10
+_RELAY_FLUSH_SECONDS = 3
 
 
 def init(
-    job: str,
+    job: str | None = None,
     *,
     run: str | None = None,
     worker: str | int | None = None,
     tags: Mapping[str, object] | None = None,
     url: str | None = None,
     kafka: str | None = None,
+    trace_every: int | None = None,
+    reset_peaks: bool | None = None,
 ) -> "Run":
-    """Start reporting for this process. It returns at once, whether or not the server is up."""
-    run = run or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
-    job = job or Path(sys.argv[0]).stem or "job"
-    origin = Origin(_name(job), _name(run), _name(worker or 0))
-    try:
-        destination = find_destination(url, kafka)
-    except UsageError as error:
-        warn_once("settings", str(error))
-        destination = Destination("url", url or config.DEFAULT_URL)
-    return Run(origin, {_name(k): _text(v) for k, v in (tags or {}).items()}, destination)
+    """Start reporting for this process. It returns at once, whether or not the server is up.
+
+    What is not given comes from `STEPWATCH_*`, then stepwatch.toml, then the launcher.
+    """
+    options = read_options(
+        job=job,
+        run=run,
+        worker=worker,
+        url=url,
+        kafka=kafka,
+        trace_every=trace_every,
+        reset_peaks=reset_peaks,
+    )
+    if not isinstance(tags, Mapping | None):
+        warn_once("tags", "tags must be a mapping, so they are left out")
+        tags = None
+    return Run(options, {as_name(key): as_text(value) for key, value in (tags or {}).items()})
 
 
 class Run:
     """One worker of one run. Nothing raises: trouble is logged once, on the `stepwatch` logger."""
 
-    def __init__(self, origin: Origin, tags: dict[str, str], destination: Destination) -> None:
+    def __init__(self, options: Options, tags: dict[str, str]) -> None:
+        origin = options.origin
         self.job, self.run, self.worker = origin.job, origin.run, origin.worker
         self._tags = tags
         self._status = payload_pb2.STATUS_RUNNING
         self._error = ""
-        self._book = StepBook()
-        self._current: ContextVar[StepIdentity | None] = ContextVar("step", default=None)
-        self._memory = HostMemory()
-        self._sender = Sender(origin, destination, self._heartbeat)
-        self._destination = destination
-        self._relay: Relay | None = None
-        atexit.register(self.close)
+        self._earlier_error = getattr(sys, "last_value", None)
+        self._lock = threading.Lock()
+        self._parents: Reporter | None = None
+        self._reporter: Reporter | None = Reporter(
+            options, Meter(options.reset_peaks), self._heartbeat
+        )
+        atexit.register(self._at_exit)
+        _runs.add(self)
 
     def step(
         self, phase: str | None = None, step: int | None = None
     ) -> AbstractContextManager[None]:
-        """Time a block and measure its memory. Numbers count up within each phase unless given."""
-        return _Step(self, _phase(phase) or PHASE_TRAIN, _number(step))
+        """Time a block and measure its memory. Numbers count up within each phase unless given.
+
+        The phase defaults to train, or to infer while PyTorch's autograd is off.
+        """
+        return StepTimer(self._lookup, _phase(phase) or _default_phase(), _number(step))
+
+    def operation(self, name: str, phase: str | None = None) -> OperationTimer:
+        """Time a piece of work, with `with`, `async with`, or as a decorator."""
+        return OperationTimer(self._lookup, as_name(name) or "unnamed", _phase(phase))
 
     def log_step_stats(self, stats: Any, step: int | None = None, phase: str | None = None) -> None:
         """Send a RunMetadata, a StepStats or the bytes of either.
@@ -83,6 +95,8 @@ class Run:
         It joins the step that is open, else the latest step with that number, else the last step
         if that has no trace yet. Failing those, it is a step of its own.
         """
+        if (reporter := self._lookup()) is None:
+            return
         try:
             if isinstance(stats, bytes | bytearray | memoryview):
                 content = bytes(stats)
@@ -92,10 +106,23 @@ class Run:
             warn_once("trace", f"log_step_stats needs a RunMetadata, StepStats or bytes: {error}")
             return
         given, number = _phase(phase), _number(step)
-        found = self._book.find_traced(given, number, self._current.get())
-        identity = found or self._book.add_traced(given or PHASE_TRAIN, number)
-        self._sender.add(TraceRecord(identity, identity.traces, content, found is None))
-        identity.traces += 1
+        traced = reporter.book.find_traced(given, number, reporter.current_step())
+        if traced is None:
+            start = find_start_micros(content)
+            traced = reporter.book.add_traced(given or PHASE_TRAIN, number, start)
+        reporter.add_trace(traced, content, read_step_stats)
+
+    def keras_callback(self) -> Any:
+        """A Keras 3 callback for `fit`, `evaluate` and `predict`, which makes each batch a step."""
+        from stepwatch.client.adapters.keras import StepwatchCallback
+
+        return StepwatchCallback(self._lookup)
+
+    def session_hook(self, trace_every: int = 100, phase: str | None = None) -> Any:
+        """A TensorFlow 1 hook that makes each `run` a step, and sends every Nth one's StepStats."""
+        from stepwatch.client.adapters.session_hook import StepwatchHook
+
+        return StepwatchHook(self._lookup, _phase(phase) or PHASE_TRAIN, _number(trace_every) or 0)
 
     def debug_url(self, gateway: str | None = None) -> str:
         """A URL for any tfdbg client, whose events then land under this run and its steps.
@@ -103,20 +130,20 @@ class Run:
         `gateway` is the listener's HOST:PORT. By default it is the `grpc` setting, else port 6064
         on the server's host. While the listener is away, events are dropped and the job goes on.
         """
-        if self._relay is None:
-            from stepwatch.client.relay import Relay
+        from stepwatch.client.relay import Relay, stamp_at
 
-            address = gateway or find_listener(self._destination)
-            dropped = partial(self._sender.drop, f"debugger events, as {address} did not take them")
-            self._relay = Relay(address.removeprefix("grpc://"), self._stamp_at, dropped)
-        return self._relay.url
-
-    def _stamp_at(self, micros: float) -> "Stamp":
-        from stepwatch.wire.v1.tfdbg_pb2 import Stamp
-
-        step = self._book.find_running_at(micros)
-        names = {"job": self.job, "run": self.run, "worker": self.worker}
-        return Stamp(**names, step=step.message() if step else None)
+        if (reporter := self._lookup()) is None:
+            warn_once("closed", "debug_url was called after the run was closed")
+            return ""
+        if reporter.relay is None:
+            options = reporter.options
+            address = gateway or options.grpc or options.destination.guess_listener()
+            reporter.relay = Relay(
+                address.removeprefix("grpc://"),
+                partial(stamp_at, options.origin, reporter.book),
+                partial(reporter.sender.drop, f"debugger events, as {address} did not take them"),
+            )
+        return str(reporter.relay.url)
 
     def close(self) -> None:
         """Mark the worker finished, and wait a few seconds for what is unsent."""
@@ -130,51 +157,58 @@ class Run:
     ) -> None:
         self._end(None if isinstance(error, SystemExit) and not error.code else error)
 
+    def _at_exit(self) -> None:
+        # Python leaves an exception that nobody caught here. So does a prompt, for any typo.
+        error = getattr(sys, "last_value", None)
+        self._end(None if error is self._earlier_error or hasattr(sys, "ps1") else error)
+
     def _end(self, error: BaseException | None) -> None:
-        if self._status != payload_pb2.STATUS_RUNNING:
+        with self._lock:
+            reporter, self._reporter, self._parents = self._reporter, None, None
+        if reporter is None:
             return
-        if self._relay is not None:
-            self._relay.flush(_CLOSE_SECONDS / 2)
+        atexit.unregister(self._at_exit)
+        if reporter.relay is not None:
+            reporter.relay.flush(_RELAY_FLUSH_SECONDS)
         if error is not None:
-            self._error = _text("".join(traceback.format_exception_only(error)).strip())
+            self._error = as_text("".join(traceback.format_exception_only(error)).strip())
         self._status = payload_pb2.STATUS_FAILED if self._error else payload_pb2.STATUS_FINISHED
-        atexit.unregister(self.close)
-        self._sender.close(_CLOSE_SECONDS)
-        self._memory.close()
+        reporter.sender.close()
 
     def _heartbeat(self) -> Heartbeat:
         now = time.time_ns() // 1000
         return Heartbeat(at_micros=now, status=self._status, tags=self._tags, error=self._error)
 
+    def _lookup(self) -> Reporter | None:
+        """None once closed. A forked child starts its own threads only if it reports something."""
+        if self._reporter is None and self._parents is not None:
+            with self._lock:
+                if self._parents is not None:
+                    self._reporter, self._parents = self._parents.for_child(self.close), None
+        return self._reporter
 
-class _Step:
-    __slots__ = ("_identity", "_number", "_outer", "_phase", "_run", "_start_nanos")
-
-    def __init__(self, run: Run, phase: Phase, number: int | None) -> None:
-        self._run, self._phase, self._number = run, phase, number
-
-    def __enter__(self) -> None:
-        run = self._run
-        self._identity = run._book.begin(self._phase, self._number)
-        self._outer = run._current.get()
-        run._current.set(self._identity)
-        run._memory.begin()
-        self._start_nanos = time.perf_counter_ns()
-
-    def __exit__(self, *exception: object) -> None:
-        nanos = time.perf_counter_ns() - self._start_nanos
-        run = self._run
-        self._identity.ended_at_micros = time.time_ns() // 1000
-        run._current.set(self._outer)
-        run._sender.add(StepRecord(self._identity, nanos, [run._memory.end()]))
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        if self._reporter is not None:
+            self._reporter.forsake()
+            self._reporter, self._parents = None, self._reporter
 
 
-def _text(value: object) -> str:
-    return str(value).encode(errors="replace").decode()[:4096]
+_runs: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
-def _name(value: object) -> str:
-    return _text(value)[:MAX_NAME_CHARACTERS]
+def _after_fork() -> None:
+    for run in _runs:
+        run._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _default_phase() -> Phase:
+    is_grad_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return PHASE_TRAIN if is_grad_enabled is None or is_grad_enabled() else PHASE_INFER
 
 
 def _phase(text: str | None) -> Phase | None:
@@ -187,7 +221,9 @@ def _phase(text: str | None) -> Phase | None:
 
 def _number(value: Any) -> int | None:
     try:
-        return None if value is None else operator.index(value)
-    except TypeError:
-        warn_once("number", f"{value!r} is not a step number; steps are counted instead")
-        return None
+        if value is None or abs(number := operator.index(value)) < 1 << 62:
+            return None if value is None else number
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    warn_once("number", f"{value!r} is not a step number; steps are counted instead")
+    return None

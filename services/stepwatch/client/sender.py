@@ -1,109 +1,163 @@
-"""The background thread that seals records into envelopes and publishes them."""
+"""Takes records from the job's threads, and seals them into the spool twice a second."""
 
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 
-from stepwatch.client.destination import Destination
-from stepwatch.client.records import StepRecord, TraceRecord
+from stepwatch.client.destination import importing
+from stepwatch.client.options import Options
+from stepwatch.client.records import OperationRecord, StepRecord, TraceRecord
+from stepwatch.client.shipper import Shipper
+from stepwatch.client.spool import Spool
 from stepwatch.client.warn import warn_once
-from stepwatch.errors import BadInputError
-from stepwatch.topics.contract import Publisher
-from stepwatch.wire.envelope import MAX_PAYLOAD_BYTES, Origin, Sealer
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS, TOPIC_STEPS, Envelope
+from stepwatch.wire.envelope import MAX_PAYLOAD_BYTES, Sealer
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS, Topic
 from stepwatch.wire.v1.payload_pb2 import Heartbeat, Payload
 
 _TICK_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 10
-_MOST_BYTES = 2 * MAX_PAYLOAD_BYTES
-_STEP_BYTES = 1024
+_ADOPT_SECONDS = 60
+_CLOSE_SECONDS = 4
+_MOST_RECORDS = 200_000
+_MOST_TRACE_BYTES = 2 * MAX_PAYLOAD_BYTES
+_RECORDS_AT_ONCE = 5_000
 
 
 class Sender:
-    """Holds at most `_MOST_BYTES` of records while the destination is away, and drops the rest."""
+    """Belongs to one process. Traces have their own thread, as reading one can take seconds."""
 
     def __init__(
-        self, origin: Origin, destination: Destination, heartbeat: Callable[[], Heartbeat | None]
+        self,
+        options: Options,
+        heartbeat: Callable[[], Heartbeat | None],
+        each_tick: Callable[[], object],
     ) -> None:
-        self._origin = origin
-        self._destination = destination
+        self._options = options
         self._heartbeat = heartbeat
+        self._each_tick = each_tick
         self._sealer = Sealer()
-        self._records: deque[StepRecord | TraceRecord] = deque()
-        self._added_bytes = self._taken_bytes = 0
-        self._sealed: list[Envelope] = []
-        self._publisher: Publisher | None = None
-        self._beat_at = 0.0
+        self.spool = Spool(options.spool, options.destination, options.spool_bytes)
+        self.spool.open()
+        self._shipper = Shipper(self.spool, options.destination)
+        self._steps: deque[StepRecord] = deque()
+        self._operations: deque[OperationRecord] = deque()
+        self._traces: deque[TraceRecord] = deque()
+        self._trace_bytes = 0
         self._drops: Counter[str] = Counter()
+        self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="stepwatch-sender", daemon=True)
-        self._thread.start()
+        self._beat_at = self._adopt_at = 0.0
+        self._tracer = self._repeat(self._seal_traces)
+        self._summariser = self._repeat(self._seal_summaries)
 
-    def add(self, record: StepRecord | TraceRecord) -> None:
-        if self._added_bytes - self._taken_bytes > _MOST_BYTES:
-            self.drop("steps that did not fit in the send queue")
-            return
-        self._added_bytes += _size(record)
-        self._records.append(record)
+    def add_step(self, record: StepRecord) -> None:
+        if len(self._steps) < _MOST_RECORDS:
+            self._steps.append(record)
+        else:
+            self.drop("steps that came faster than they could be spooled")
 
-    def drop(self, reason: str) -> None:
-        self._drops[reason] += 1
-        warn_once(reason, f"dropping {reason}")
+    def add_operation(self, record: OperationRecord) -> None:
+        if len(self._operations) < _MOST_RECORDS:
+            self._operations.append(record)
+        else:
+            self.drop("operations that came faster than they could be spooled")
 
-    def close(self, seconds: float) -> None:
+    def add_trace(self, record: TraceRecord) -> None:
+        with self._lock:
+            if fits := self._trace_bytes + len(record.content) <= _MOST_TRACE_BYTES:
+                self._trace_bytes += len(record.content)
+                self._traces.append(record)
+        if not fits:
+            self.drop("traces that came faster than they could be spooled")
+
+    def drop(self, reason: str, count: int = 1, detail: str = "") -> None:
+        with self._lock:
+            self._drops[reason] += count
+        warn_once(reason, f"dropping {reason}{detail}")
+
+    def close(self) -> None:
         self._closing.set()
-        self._thread.join(seconds)
-        if self._thread.is_alive():
-            warn_once("unsent", "the run ended before all of its steps were sent")
+        deadline = time.monotonic() + 2 * _CLOSE_SECONDS
+        for thread in (self._tracer, self._summariser):
+            thread.join(max(deadline - time.monotonic(), 1))
+        self._shipper.close(_CLOSE_SECONDS)
+        if len(self.spool):
+            warn_once(
+                "unsent",
+                f"some records are still in {self._options.spool}; the next run on this machine, "
+                "or `stepwatch resend`, will send them",
+            )
+        self.spool.close()
 
-    def _run(self) -> None:
-        while True:
-            last = self._closing.is_set()
-            if self._publish():
-                self._seal(beat=last or time.monotonic() >= self._beat_at)
-                if self._publish() and last:
-                    break
-            if last:
-                time.sleep(_TICK_SECONDS)
-            self._closing.wait(_TICK_SECONDS)
-        if self._publisher is not None:
-            self._publisher.close()
+    def _repeat(self, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            last = False
+            while not last:
+                last = self._closing.is_set()
+                try:
+                    work()
+                except Exception as error:
+                    warn_once("fault", f"a fault in the sender: {error!r}")
+                self._closing.wait(_TICK_SECONDS)
 
-    def _seal(self, beat: bool) -> None:
-        summary = Payload(heartbeat=self._heartbeat() if beat else None)
-        if beat:
-            self._beat_at = time.monotonic() + _HEARTBEAT_SECONDS
-        for _ in range(len(self._records)):
-            record = self._records.popleft()
-            self._taken_bytes += _size(record)
+        thread = threading.Thread(target=run, name="stepwatch-seal", daemon=True)
+        thread.start()
+        return thread
+
+    def _seal_summaries(self) -> None:
+        closing, now = self._closing.is_set(), time.monotonic()
+        if closing:
+            # Only to report the traces' drops, so the last steps go first.
+            self._seal_records()
+            self._tracer.join(_CLOSE_SECONDS)
+        payload = Payload()
+        if closing or now >= self._beat_at:
+            self._beat_at = now + _HEARTBEAT_SECONDS
+            payload = Payload(heartbeat=self._heartbeat())
+        self._seal_records(payload)
+        if now >= self._adopt_at:
+            self._adopt_at = now + _ADOPT_SECONDS
+            self.spool.adopt()
+            self._shipper.wake()
+
+    def _seal_records(self, first: Payload | None = None) -> None:
+        self._seal_queue(TOPIC_STEPS, self._steps, first or Payload())
+        self._seal_queue(TOPIC_OPERATIONS, self._operations, Payload())
+        for reason, count in self.spool.take_lost().items():
+            self.drop(reason, count)
+        with self._lock:
+            drops, self._drops = self._drops, Counter()
+        if drops:
+            at = time.time_ns() // 1000
+            report = [{"at_micros": at, "reason": r, "count": n} for r, n in drops.items()]
+            # If the report is itself pushed out of the spool, its counts go into the next.
+            self._seal(TOPIC_STEPS, Payload(drops=report), drops.total())
+
+    def _seal_queue(
+        self, topic: Topic, records: deque[StepRecord] | deque[OperationRecord], payload: Payload
+    ) -> None:
+        waiting = len(records)
+        while waiting or payload.HasField("heartbeat"):
+            count = min(waiting, _RECORDS_AT_ONCE)
+            for _ in range(count):
+                records.popleft().add_to(payload)
+            self._seal(topic, payload, count)
+            waiting, payload = waiting - count, Payload()
+
+    def _seal_traces(self) -> None:
+        for _ in range(len(self._traces)):
+            record = self._traces.popleft()
             try:
-                if isinstance(record, StepRecord):
-                    record.add_to(summary)
-                else:
-                    trace = self._sealer.seal(self._origin, TOPIC_STEP_STATS, record.payload())
-                    self._sealed.append(trace)
+                self._seal(TOPIC_STEP_STATS, record.payload(), 1)
             except ValueError as error:
-                warn_once("record", f"a step or a trace was dropped: {error}")
-        drops, self._drops = self._drops, Counter()
-        for reason, count in drops.items():
-            summary.drops.add(at_micros=time.time_ns() // 1000, reason=reason, count=count)
-        if summary.ByteSize():
-            self._sealed.insert(0, self._sealer.seal(self._origin, TOPIC_STEPS, summary))
+                self.drop("traces that could not be read", detail=f": {error}")
+            finally:
+                with self._lock:
+                    self._trace_bytes -= len(record.content)
+        with importing:
+            self._each_tick()
 
-    def _publish(self) -> bool:
-        try:
-            if self._sealed:
-                self._publisher = self._publisher or self._destination.open()
-                self._publisher.publish(self._sealed)
-        except BadInputError as error:
-            warn_once("refused", f"steps were refused: {error}")
-        except Exception as error:
-            warn_once("outage", f"{error}; the job goes on, and sending will be tried again")
-            return False
-        self._sealed = []
-        return True
-
-
-def _size(record: StepRecord | TraceRecord) -> int:
-    return len(record.content) if isinstance(record, TraceRecord) else _STEP_BYTES
+    def _seal(self, topic: Topic, payload: Payload, records: int) -> None:
+        self.spool.add(self._sealer.seal(self._options.origin, topic, payload), records)
+        self._shipper.wake()

@@ -15,10 +15,7 @@ class StepBook:
     def __init__(self) -> None:
         self._next_number = {PHASE_TRAIN: 0, PHASE_INFER: 0}
         self._recent: deque[StepIdentity] = deque(maxlen=_REMEMBERED_STEPS)
-        self.renew_ids()
-
-    def renew_ids(self) -> None:
-        self._ids = itertools.count(random_id())
+        self.next_id = itertools.count(random_id()).__next__
 
     def begin(self, phase: Phase, number: int | None) -> StepIdentity:
         if number is None:
@@ -29,6 +26,11 @@ class StepBook:
             last.timed = True
             return last
         return self._add(phase, number, timed=True)
+
+    def discard(self, step: StepIdentity) -> None:
+        """It turned out not to be a step, so the next one takes its number."""
+        if step.number is not None and self._next_number[step.phase] == step.number + 1:
+            self._next_number[step.phase] = step.number
 
     def find_traced(
         self, phase: Phase | None, number: int | None, current: StepIdentity | None
@@ -53,13 +55,17 @@ class StepBook:
             return self.find_running_at(micros)
         return step if step and step.timed and micros <= (step.ended_at_micros or micros) else None
 
-    def add_traced(self, phase: Phase, number: int | None) -> StepIdentity:
+    def add_traced(
+        self, phase: Phase, number: int | None, start_micros: int | None
+    ) -> StepIdentity:
         if number is None:
             number = self._next_number[phase]
         self._next_number[phase] = max(self._next_number[phase], number + 1)
-        return self._add(phase, number, timed=False)
+        step = self._add(phase, number, timed=False)
+        step.started_at_micros = start_micros or step.started_at_micros
+        return step
 
     def _add(self, phase: Phase, number: int, timed: bool) -> StepIdentity:
-        step = StepIdentity(next(self._ids), number, phase, time.time_ns() // 1000, timed)
+        step = StepIdentity(self.next_id(), number, phase, time.time_ns() // 1000, timed)
         self._recent.append(step)
         return step

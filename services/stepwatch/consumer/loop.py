@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer import offsets, parts
 from stepwatch.consumer.dead_letters import bury
 from stepwatch.consumer.ingest import ingest
+from stepwatch.consumer.lost import mark_lost
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store.database import Store
 from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
@@ -28,7 +29,8 @@ _COMMIT_SECONDS = 0.2
 class Consumer:
     """One thread calls `run` or `drain`. Any thread may call `wait_for` and `catch_up`."""
 
-    def __init__(self, reader: Reader, store: Store) -> None:
+    def __init__(self, reader: Reader, store: Store, lost_seconds: float = 60) -> None:
+        self._lost_after = timedelta(seconds=lost_seconds)
         self._reader = reader
         self._store = store
         self._extents: dict[Partition, Extent] = {}
@@ -66,6 +68,7 @@ class Consumer:
             if partition in self._extents
         ):
             self._advance()
+        self._tidy()
 
     def wait_for(self, positions: Iterable[Position], seconds: float) -> bool:
         """Whether the messages at these positions were dealt with in time."""
@@ -94,6 +97,7 @@ class Consumer:
     def _advance(self) -> None:
         due = max(time.monotonic() - _REFRESH_SECONDS, self._extents_asked_at)
         if not self._extents or self._extents_as_of < due:
+            self._tidy()
             self._refresh()
         try:
             messages = self._reader.poll(_WAIT_SECONDS)
@@ -118,10 +122,14 @@ class Consumer:
         with self._progress:
             self._extents, self._offsets, self._extents_as_of = extents, resumed, as_of
             self._progress.notify_all()
-        if self._is_caught_up():
-            now = datetime.now(UTC)
+
+    def _tidy(self) -> None:
+        """Act on silence, but only once all that the topics held at the last look is stored."""
+        if self._extents and self._is_caught_up():
+            as_of = datetime.now(UTC) - timedelta(seconds=time.monotonic() - self._extents_as_of)
             with self._writing() as db:
-                bury(db, parts.take_overdue(db, now), now)
+                bury(db, parts.take_overdue(db, as_of), as_of)
+                mark_lost(db, as_of - self._lost_after)
 
     def _commit(self, messages: list[Message]) -> int:
         with self._writing() as db:

@@ -14,7 +14,7 @@ _KNOWN_TRACES = """
 # A step's summary and its trace come on different topics, in either order. Take out whatever is
 # stored of the arriving steps, and put it back merged. The bounds keep history out of the scan.
 _TAKE_OUT = """
-    DELETE FROM {table} AS stored USING arriving_steps AS new
+    DELETE FROM {table} AS stored USING arriving_{what} AS new
     WHERE stored.started_at BETWEEN $first AND $last
       AND stored.step_id = new.step_id AND stored.started_at = new.started_at
       AND stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
@@ -38,17 +38,35 @@ _MERGE_MEMORY = """
     GROUP BY ALL
     ORDER BY started_at"""
 
+_ADD_OPERATIONS = """
+    INSERT INTO operations BY NAME
+    SELECT DISTINCT ON (job, run, worker, operation_id, started_at) *
+    FROM arriving_operations
+    ANTI JOIN (FROM operations WHERE started_at BETWEEN $first AND $last)
+        USING (job, run, worker, operation_id, started_at)
+    ORDER BY started_at"""
+
 _MARK_STALE = """
-    INSERT INTO internal.stale_minutes
-    SELECT job, run, worker, phase, internal.minute_end(started_at), bool_or(traced)
-    FROM arriving_steps GROUP BY ALL;
-    INSERT INTO internal.stale_series SELECT DISTINCT job, run, worker, phase FROM arriving_steps"""
+    INSERT INTO internal.stale_minutes BY NAME
+    SELECT job, run, worker, phase, internal.minute_end(started_at) AS window_end,
+           coalesce(bool_or(COLUMNS('has_.*')), false)
+    FROM (
+        SELECT *, true AS has_steps, traced AS has_traces FROM arriving_steps
+        UNION ALL BY NAME SELECT *, true AS has_memory FROM arriving_memory
+        UNION ALL BY NAME SELECT *, true AS has_operations FROM arriving_operations
+    )
+    GROUP BY ALL;
+    INSERT INTO internal.stale_series
+    SELECT DISTINCT job, run, worker, phase FROM arriving_memory"""
 
 _SIGHTINGS = """
     SELECT job, run, worker, min(started_at) AS started_at,
            max(make_timestamptz(epoch_us(started_at)
                + (coalesce(timed_ms, traced_ms, 0) * 1000)::BIGINT)) AS last_seen_at
     FROM arriving_steps GROUP BY ALL
+    UNION ALL BY NAME
+    SELECT job, run, worker, min(started_at) AS started_at, max(ended_at) AS last_seen_at
+    FROM arriving_operations GROUP BY ALL
     UNION ALL BY NAME
     SELECT *, heartbeat_at AS started_at, heartbeat_at AS last_seen_at FROM arriving_heartbeats"""
 
@@ -67,19 +85,23 @@ _MERGE_WORKERS = """
 
 
 def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
-    """Steps and traces have ids, so writing them again changes nothing."""
+    """Steps, traces and operations have ids, so writing them again changes nothing."""
     db.register("arriving_steps", rows.steps)
     db.register("arriving_memory", rows.memory)
+    db.register("arriving_operations", rows.operations)
     db.register("arriving_heartbeats", rows.heartbeats)
     if rows.traces:
         _append_traces(db, rows.traces)
     append(db, "drops", rows.drops)
     if rows.steps.num_rows:
-        span = pc.min_max(rows.steps["started_at"])
-        bounds = {"first": span["min"].as_py(), "last": span["max"].as_py()}
-        _merge(db, _TAKE_OUT.format(table="steps"), bounds, _MERGE_STEPS)
-        _merge(db, _TAKE_OUT.format(table="step_memory"), bounds, _MERGE_MEMORY)
-        db.execute(_MARK_STALE)
+        take_out = _TAKE_OUT.format(table="steps", what="steps")
+        _merge(db, take_out, _bounds(rows.steps), _MERGE_STEPS)
+    if rows.memory.num_rows:
+        take_out = _TAKE_OUT.format(table="step_memory", what="memory")
+        _merge(db, take_out, _bounds(rows.memory), _MERGE_MEMORY)
+    if rows.operations.num_rows:
+        db.execute(_ADD_OPERATIONS, _bounds(rows.operations))
+    db.execute(_MARK_STALE)
     sightings = db.sql(_SIGHTINGS).to_arrow_table()
     if rows.debug:
         sightings = pa.concat_tables(
@@ -87,6 +109,11 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
         )
     db.register("sightings", sightings)
     _merge(db, _TAKE_OUT_WORKERS, {}, _MERGE_WORKERS)
+
+
+def _bounds(rows: pa.Table) -> dict[str, object]:
+    span = pc.min_max(rows["started_at"])
+    return {"first": span["min"].as_py(), "last": span["max"].as_py()}
 
 
 def _merge(db: DuckDBPyConnection, take_out: str, params: dict[str, object], put: str) -> None:

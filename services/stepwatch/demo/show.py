@@ -28,7 +28,9 @@ _FLEET = """
     WITH latest AS (
         SELECT job, run, worker, phase, allocator, count(*) AS steps,
                format_bytes(arg_max(peak_bytes, started_at)) AS peak
-        FROM step_memory WHERE peak_bytes IS NOT NULL AND run IN ($run, 'recorded') GROUP BY ALL
+        FROM step_memory
+        WHERE peak_bytes IS NOT NULL AND allocator <> 'heap' AND run IN ($run, 'recorded')
+        GROUP BY ALL
     ),
     times AS (
         SELECT job, run, worker, phase, round(arg_max(p95_ms, window_end), 2) AS p95_ms

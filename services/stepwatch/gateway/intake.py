@@ -7,9 +7,14 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from stepwatch.errors import BadInputError
+from stepwatch.importers.content import as_text
+from stepwatch.importers.operations import read_operations
 from stepwatch.topics.contract import Partition, Position, Publisher
 from stepwatch.wire import envelope as wire
+from stepwatch.wire.phase import parse_phase
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS
 
+_MOST_OPERATIONS_BYTES = 16 << 20
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 
@@ -47,6 +52,7 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
 
 def intake_routes(publisher: Publisher) -> APIRouter:
     router = APIRouter()
+    sealer = wire.Sealer()
 
     @router.post(
         "/v1/envelopes",
@@ -58,5 +64,24 @@ def intake_routes(publisher: Publisher) -> APIRouter:
         if envelope.part_count:
             raise BadInputError("send the envelope whole; the gateway cuts it into parts")
         return Receipt.of(await run_in_threadpool(publisher.publish, [envelope]))
+
+    @router.post(
+        "/v1/operations",
+        openapi_extra={"requestBody": {"content": {"application/json": {"schema": {}}}}},
+    )
+    async def publish_operations(
+        request: Request, job: str, run: str = "default", worker: str = "0", phase: str = ""
+    ) -> Receipt:
+        """Publish `PerformanceMetrics` records: one, a list, or JSON Lines. All go in, or none."""
+        origin = wire.Origin(job, run, worker)
+        body = await read_body(request, _MOST_OPERATIONS_BYTES)
+
+        def publish() -> list[Position]:
+            if not (text := as_text(body)) or text.isspace():
+                raise BadInputError("the body must be JSON or JSON Lines")
+            payloads = read_operations(text, origin, parse_phase(phase) if phase else None)
+            return publisher.publish([sealer.seal(origin, TOPIC_OPERATIONS, p) for p in payloads])
+
+        return Receipt.of(await run_in_threadpool(publish))
 
     return router

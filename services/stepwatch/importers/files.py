@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepwatch.importers.content import read_content
+from stepwatch.importers.content import as_text, read_content
+from stepwatch.importers.operations import looks_like_operations, read_operations
 from stepwatch.importers.step_stats import parse_step_stats
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.times import first_start_micros
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS, Topic
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, Topic
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase, Step, Trace
 
 
@@ -53,7 +54,15 @@ def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
 
     A step's id comes from its content and labels, so a second import, in any format, adds nothing.
     """
-    stats = parse_step_stats(read_content(path))
+    content = read_content(path)
+    text = as_text(content)
+    if text is not None and looks_like_operations(text):
+        stem = Path(path.name.removesuffix(".gz")).stem
+        origin = Origin(labels.job, labels.run or stem, labels.worker or "0")
+        for payload in read_operations(text, origin, labels.phase):
+            yield Piece(origin, TOPIC_OPERATIONS, payload)
+        return
+    stats = parse_step_stats(content)
     folder = Path(path.absolute().parent).resolve().name
     origin = Origin(labels.job, labels.run or folder or "import", labels.worker or "0")
     phase, number = labels.phase or PHASE_TRAIN, number_in_name(path)

@@ -9,7 +9,7 @@ INSERT_MINUTES = f"""
            avg(peak_bytes) AS mean_peak_bytes, min(held_bytes) AS min_held_bytes
     FROM (SELECT *, internal.minute_end(started_at) AS window_end FROM step_memory
           WHERE started_at >= $first - INTERVAL 1 MINUTE AND started_at < $last)
-    SEMI JOIN stale USING ({SERIES}, window_end)
+    SEMI JOIN (FROM stale WHERE has_memory) USING ({SERIES}, window_end)
     GROUP BY ALL"""
 
 INSERT_LONGER = f"""

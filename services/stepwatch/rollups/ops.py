@@ -3,7 +3,7 @@
 FORGET = """
     DELETE FROM rollup_ops
     WHERE window_end BETWEEN $first AND $last
-      AND (job, run, window_end) IN (SELECT (job, run, window_end) FROM stale WHERE traced)"""
+      AND (job, run, window_end) IN (SELECT (job, run, window_end) FROM stale WHERE has_traces)"""
 
 INSERT = """
     INSERT INTO rollup_ops BY NAME
@@ -19,6 +19,6 @@ INSERT = """
                sum(allocated_bytes) AS allocated_bytes
         FROM (SELECT *, internal.minute_end(started_at) AS window_end FROM ops
               WHERE started_at >= $first - INTERVAL 1 MINUTE AND started_at < $last)
-        SEMI JOIN (FROM stale WHERE traced) USING (job, run, window_end)
+        SEMI JOIN (FROM stale WHERE has_traces) USING (job, run, window_end)
         GROUP BY ALL
     )"""

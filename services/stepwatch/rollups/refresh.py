@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.rollups import latency, memory, ops, windows
+from stepwatch.rollups import latency, memory, operations, ops, windows
 from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
@@ -21,7 +21,7 @@ _STALE_MINUTES = """
     GROUP BY ALL ORDER BY window_end"""
 _CLAIM = """
     CREATE TEMP TABLE stale AS
-    SELECT job, run, worker, phase, window_end, bool_or(traced) AS traced
+    SELECT job, run, worker, phase, window_end, bool_or(COLUMNS('has_.*'))
     FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last GROUP BY ALL"""
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
 
@@ -52,17 +52,22 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: latency.Bounds) -> None:
     db.execute(_CLAIM, bounds)
     db.execute(_CLEAR, bounds)
 
-    db.execute(windows.FIND.format(keys=windows.SERIES, table="rollup_latency"), bounds)
-    for table in ("rollup_latency", "rollup_memory"):
-        db.execute(windows.FORGET.format(keys=windows.SERIES, table=table), bounds)
+    def clear_windows(table: str, keys: str, filled: str, changed: str) -> None:
+        names = {"table": table, "keys": keys, "filled": filled, "changed": changed}
+        db.execute(windows.FIND.format(**names), bounds)
+        db.execute(windows.FORGET.format(**names), bounds)
+
+    clear_windows("rollup_latency", windows.SERIES, "has_steps", "has_steps")
     latency.insert_series(db, bounds)
+
+    clear_windows("rollup_memory", windows.SERIES, "has_memory", "has_memory")
     db.execute(memory.INSERT_MINUTES, bounds)
     db.execute(memory.INSERT_LONGER, bounds)
 
-    db.execute(windows.FIND.format(keys=windows.JOB, table="rollup_jobs"), bounds)
-    db.execute(windows.FORGET.format(keys=windows.JOB, table="rollup_jobs"), bounds)
+    clear_windows("rollup_jobs", windows.JOB, "has_steps", "has_steps OR has_memory")
     latency.insert_jobs(db, bounds)
 
-    if db.execute("FROM stale WHERE traced LIMIT 1").fetchall():
-        db.execute(ops.FORGET, bounds)
-        db.execute(ops.INSERT, bounds)
+    for rollup, flag in ((ops, "has_traces"), (operations, "has_operations")):
+        if db.execute(f"FROM stale WHERE {flag} LIMIT 1").fetchall():
+            db.execute(rollup.FORGET, bounds)
+            db.execute(rollup.INSERT, bounds)

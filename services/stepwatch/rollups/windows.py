@@ -6,12 +6,12 @@ A rollup's `keys` are our own column names. Its 1-minute rows say in which minut
 SERIES = "job, run, worker, phase"
 JOB = "job, phase"
 
-# Into `windows`: each window that ends at a minute with steps, and holds a stale minute.
+# Into `windows`: each window that ends at a minute with rows, and holds a changed minute.
 FIND = """
     CREATE OR REPLACE TEMP TABLE windows AS
-    WITH changed AS (SELECT DISTINCT {keys}, window_end FROM stale),
+    WITH changed AS (SELECT DISTINCT {keys}, window_end FROM stale WHERE {changed}),
     minutes AS (
-        FROM changed
+        SELECT {keys}, window_end FROM stale WHERE {filled}
         UNION
         SELECT {keys}, window_end FROM {table}
         WHERE window_minutes = 1 AND window_end BETWEEN $first AND $last + INTERVAL 59 MINUTE

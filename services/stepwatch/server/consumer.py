@@ -35,14 +35,15 @@ def run_consumer(
             raise UnavailableError(f"the server at {other} already holds {settings.data}")
         store = stack.enter_context(closing(Store(settings.data, settings.store_memory_mb)))
         publisher = stack.enter_context(closing(transport.publisher()))
-        consumer = Consumer(stack.enter_context(closing(transport.reader())), store)
+        reader = stack.enter_context(closing(transport.reader()))
+        consumer = Consumer(reader, store, settings.lost_seconds)
         schedule = Schedule(store, settings)
         routers = [
             intake_routes(publisher),
             query_routes(store, Limits(settings.query_seconds, settings.query_rows)),
             progress_routes(consumer, store, schedule),
         ]
-        app = make_app(routers, lambda: consumer.problem or schedule.problem)
+        app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
         # The socket already queues requests, so nobody who is answered can find these two undone.
         lock.announce(local_url(listener))
         on_ready()

@@ -26,7 +26,9 @@ def run_gateway(settings: Settings, stop: threading.Event) -> None:
         listen(settings.http) as listener,
         closing(_open_publisher(settings)) as publisher,
         listening(settings, publisher) as tfdbg,
-        serving(make_app([intake_routes(publisher)], lambda: tfdbg.outbox.problem), listener),
+        serving(
+            make_app(settings, [intake_routes(publisher)], lambda: tfdbg.outbox.problem), listener
+        ),
     ):
         log.info("gateway listening on %s", local_url(listener))
         stop.wait()

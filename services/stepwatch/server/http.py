@@ -14,7 +14,8 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.settings import split_address
+from stepwatch.gateway.cors import OperationsCors
+from stepwatch.settings import Settings, split_address
 
 
 def listen(address: str) -> socket.socket:
@@ -36,9 +37,12 @@ def local_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_app(routers: list[APIRouter], find_problem: Callable[[], str | None]) -> FastAPI:
+def make_app(
+    settings: Settings, routers: list[APIRouter], find_problem: Callable[[], str | None]
+) -> FastAPI:
     # The interactive docs pages would load their scripts from a CDN.
     app = FastAPI(title="Stepwatch", version=version("stepwatch"), docs_url=None, redoc_url=None)
+    app.add_middleware(OperationsCors, origins=settings.cors_origins)
     for router in routers:
         app.include_router(router)
 

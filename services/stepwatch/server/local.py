@@ -50,7 +50,7 @@ class LocalAccess:
 
     def drain(self) -> None:
         with closing(self._transport.reader()) as reader:
-            Consumer(reader, self._store).drain()
+            Consumer(reader, self._store, self._settings.lost_seconds).drain()
         Schedule(self._store, self._settings).run_now()
         self._drained = True
 

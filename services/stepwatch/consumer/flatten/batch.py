@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from stepwatch.consumer.flatten.debug import debug_tables
 from stepwatch.consumer.flatten.nested import Level, bools, decode, labels, require
+from stepwatch.consumer.flatten.operations import operation_rows
 from stepwatch.consumer.flatten.peaks import peak_rows
 from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
 from stepwatch.consumer.flatten.traces import trace_ids, trace_tables
@@ -24,6 +25,7 @@ class Rows:
     heartbeats: pa.Table
     steps: pa.Table
     memory: pa.Table
+    operations: pa.Table
     drops: pa.Table
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
@@ -43,6 +45,10 @@ def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
     keys = step_keys(timed, origins)
     steps, memory = [step_rows(timed, keys)], [memory_rows(timed, keys)]
 
+    samples = Level.of(batch["samples"])
+    if len(samples):
+        memory.append(memory_rows(samples, step_keys(samples, origins)))
+
     tables = {}
     traces = Level.of(batch["traces"])
     if len(traces):
@@ -56,6 +62,7 @@ def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
         _heartbeats(batch["heartbeat"], origins),
         pa.concat_tables(steps),
         pa.concat_tables(memory),
+        operation_rows(Level.of(batch["operations"]), origins),
         _drops(Level.of(batch["drops"]), origins),
         tables,
         debug_tables(batch["debug"], origins),

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.nested import Ints, Level
+from stepwatch.consumer.flatten.operations import profiled_op_rows
 from stepwatch.consumer.flatten.ops import op_columns, op_devices
 from stepwatch.consumer.flatten.tree import Tree
 from stepwatch.wire.ids import derived_id
@@ -51,6 +52,7 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
     device_names = op_devices(tree)
     return {
         "internal.traces": keys.append_column("trace_id", pa.array(ids)),
+        "internal.profiled_ops": profiled_op_rows(tree.traces, keys, ids),
         "internal.devices": of_traces(
             devices.parent,
             device_index=devices.index,

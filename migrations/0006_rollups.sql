@@ -3,9 +3,12 @@ CREATE TABLE internal.stale_minutes (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,
-    phase VARCHAR NOT NULL,
+    phase VARCHAR,
     window_end TIMESTAMPTZ NOT NULL,
-    traced BOOLEAN NOT NULL
+    has_steps BOOLEAN NOT NULL DEFAULT false,
+    has_memory BOOLEAN NOT NULL DEFAULT false,
+    has_traces BOOLEAN NOT NULL DEFAULT false,
+    has_operations BOOLEAN NOT NULL DEFAULT false
 );
 
 CREATE MACRO internal.minute_end(moment) AS
@@ -71,4 +74,19 @@ CREATE TABLE rollup_ops (
     p99_ms DOUBLE,
     max_ms DOUBLE,
     allocated_bytes DOUBLE
+);
+
+CREATE TABLE rollup_operations (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    operation VARCHAR NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    calls BIGINT NOT NULL,
+    total_ms DOUBLE,
+    p50_ms DOUBLE,
+    p95_ms DOUBLE,
+    p99_ms DOUBLE,
+    max_ms DOUBLE,
+    max_memory_bytes BIGINT,
+    max_gpu_bytes BIGINT
 );

@@ -1,0 +1,17 @@
+CREATE TABLE operations (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    worker VARCHAR NOT NULL,
+    phase VARCHAR,
+    step BIGINT,
+    operation_id BIGINT NOT NULL,
+    operation VARCHAR NOT NULL,
+    parent VARCHAR,
+    started_at TIMESTAMPTZ NOT NULL,
+    ended_at TIMESTAMPTZ NOT NULL,
+    duration_ms DOUBLE NOT NULL,
+    memory_before BIGINT,
+    memory_after BIGINT,
+    memory_delta BIGINT,
+    gpu_memory_used BIGINT
+);

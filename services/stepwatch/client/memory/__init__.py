@@ -1,0 +1,1 @@
+"""What a step holds, on the host and on each accelerator."""

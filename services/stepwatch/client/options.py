@@ -1,0 +1,80 @@
+"""The client's settings. A wrong one is warned about, and its default is used."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stepwatch import config
+from stepwatch.client.destination import KINDS, Destination, choose_destination
+from stepwatch.client.launcher import read_launch
+from stepwatch.client.warn import warn_once
+from stepwatch.errors import UsageError
+from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
+
+_NAMES = (
+    *("job", "run", "worker", "topic_prefix", "grpc"),
+    *("spool", "spool_mb", "reset_peaks", "trace_every", *KINDS),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    origin: Origin
+    destination: Destination
+    grpc: str | None
+    spool: Path
+    spool_bytes: int
+    reset_peaks: bool
+    trace_every: int
+
+
+def read_options(**arguments: Any) -> Options:
+    given = {name: value for name, value in arguments.items() if not _is_blank(value)}
+    try:
+        sources = config.layers(given, _NAMES)
+    except UsageError as error:
+        warn_once("settings", f"{error}; the file is ignored")
+        sources = config.layers(given, _NAMES, with_file=False)
+    values = config.merge(sources)
+    launch = read_launch(os.environ)._asdict()
+    return Options(
+        Origin(*(as_name(values.get(key, launch[key])) or launch[key] for key in launch)),
+        choose_destination(sources),
+        values.get("grpc"),
+        Path(str(values.get("spool") or _default_spool())).expanduser().absolute(),
+        _count(values, "spool_mb", config.DEFAULT_SPOOL_MB) << 20,
+        str(values.get("reset_peaks")).lower() not in ("0", "false", "no", "off"),
+        _count(values, "trace_every", 0),
+    )
+
+
+def as_text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()[:4096]
+
+
+def as_name(value: object) -> str:
+    return as_text(value)[:MAX_NAME_CHARACTERS]
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _default_spool() -> Path:
+    # Not the home folder: on a cluster that is a network disk, which every worker would write to.
+    try:
+        scratch = tempfile.gettempdir()
+    except OSError:
+        scratch = "."
+    return Path(scratch, f"stepwatch-spool-{os.getuid() if hasattr(os, 'getuid') else 0}")
+
+
+def _count(values: Mapping[str, Any], name: str, default: int) -> int:
+    text = str(values.get(name, default))
+    if text.isdecimal():
+        return int(text)
+    warn_once(name, f"{name} must be a whole number, not {text!r}; {default} is used instead")
+    return default

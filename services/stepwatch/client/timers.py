@@ -1,0 +1,152 @@
+"""The blocks that a job wraps its work in."""
+
+import functools
+import inspect
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from stepwatch.client.adapters.profilers import Profiler, start_profiler
+from stepwatch.client.memory.meter import Start
+from stepwatch.client.records import OperationRecord, StepIdentity, StepRecord
+from stepwatch.client.reporter import Reporter
+from stepwatch.wire.v1.payload_pb2 import Phase
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# The reporter is looked up at each use, since a decorated function may be called after a fork.
+Lookup = Callable[[], Reporter | None]
+
+
+class StepTimer:
+    __slots__ = ("_framework", "_lookup", "_number", "_open", "_phase", "_start_nanos")
+
+    def __init__(
+        self, lookup: Lookup, phase: Phase, number: int | None, framework: str | None = None
+    ) -> None:
+        self._lookup, self._phase, self._number = lookup, phase, number
+        self._framework = framework
+        self._open: tuple[Reporter, Any, Any, Any, Profiler | None] | None = None
+
+    def __enter__(self) -> None:
+        if (reporter := self._lookup()) is None:
+            return
+        reporter.steps_begun += 1
+        every, profiler = reporter.options.trace_every, None
+        if every and reporter.steps_begun % every == 0 and not reporter.open_steps:
+            profiler = start_profiler(self._framework)
+        step = reporter.book.begin(self._phase, self._number)
+        reporter.open_steps[step.id] = (step, threading.get_ident())
+        self._open = (reporter, step, reporter.step.get(), reporter.meter.begin(), profiler)
+        reporter.step.set(step)
+        self._start_nanos = time.perf_counter_ns()
+
+    def __exit__(self, *exception: object) -> None:
+        self.end(keep=True)
+
+    def end(self, keep: bool) -> None:
+        now = time.perf_counter_ns()
+        opened, self._open = self._open, None
+        if opened is None or opened[0] is not self._lookup():
+            return
+        reporter, step, outer, memory, profiler = opened
+        step.ended_at_micros = time.time_ns() // 1000
+        reporter.step.set(outer)
+        reporter.open_steps.pop(step.id, None)
+        if keep:
+            nanos = now - self._start_nanos
+            reporter.sender.add_step(StepRecord(step, nanos, reporter.meter.end(memory)))
+        else:
+            reporter.meter.cancel(memory)
+            reporter.book.discard(step)
+        # After the memory is read, so that the profiler's own export is not in it.
+        if profiler is not None and (content := profiler.stop()) and keep:
+            reporter.add_trace(step, content, profiler.read)
+
+
+@dataclass(slots=True, eq=False)
+class _OpenOperation:
+    reporter: Reporter
+    name: str
+    parent: "_OpenOperation | None"
+    step: StepIdentity | None
+    memory: Start | None
+    bytes_before: int | None
+    started_at_micros: int
+    start_nanos: int
+
+
+class OperationTimer:
+    """A context manager, plain or async, and a decorator. Threads and tasks may share one."""
+
+    def __init__(self, lookup: Lookup, name: str, phase: Phase | None) -> None:
+        self._lookup, self._name, self._phase = lookup, name, phase
+        self._open: list[_OpenOperation] = []
+
+    def __enter__(self) -> None:
+        if (reporter := self._lookup()) is None:
+            return
+        parent = reporter.operation.get()
+        # A service has no steps to carry its memory, so its outermost operations do.
+        memory = None if parent or reporter.steps_begun else reporter.meter.begin()
+        opened = _OpenOperation(
+            reporter,
+            self._name,
+            parent,
+            reporter.current_step(),
+            memory,
+            reporter.meter.host_bytes(),
+            time.time_ns() // 1000,
+            time.perf_counter_ns(),
+        )
+        self._open.append(opened)
+        reporter.operation.set(opened)
+
+    def __exit__(self, *exception: object) -> None:
+        now = time.perf_counter_ns()
+        if (reporter := self._lookup()) is None or not self._open:
+            return
+        innermost = reporter.operation.get()
+        opened = innermost if innermost in self._open else self._open[-1]
+        self._open.remove(opened)
+        if opened.reporter is not reporter:
+            return
+        reporter.operation.set(opened.parent)
+        step, meter = opened.step, reporter.meter
+        sample = [] if opened.memory is None else meter.end(opened.memory)
+        record = OperationRecord(
+            reporter.book.next_id(),
+            self._name,
+            opened.parent.name if opened.parent else "",
+            self._phase or (step.phase if step else None),
+            step.number if step else None,
+            opened.started_at_micros,
+            now - opened.start_nanos,
+            opened.bytes_before,
+            meter.host_bytes(),
+            meter.accelerator_bytes(),
+            [] if reporter.steps_begun else sample,
+        )
+        reporter.sender.add_operation(record)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+    def __call__(self, function: Function) -> Function:
+        def fresh() -> OperationTimer:
+            return OperationTimer(self._lookup, self._name, self._phase)
+
+        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with fresh():
+                return await function(*args, **kwargs)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with fresh():
+                return function(*args, **kwargs)
+
+        wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
+        return cast(Function, functools.wraps(function)(wrapper))
