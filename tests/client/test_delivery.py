@@ -94,8 +94,8 @@ def test_full_spool_drops_the_oldest_and_the_server_sees_how_many(site, monkeypa
             with run.step():
                 pass
         wait_until(lambda: len(spooled(tmp_path)) >= 256)
+        assert len(spooled(tmp_path)) <= 260
         server = site.start(port=port)
-        assert len(spooled(tmp_path)) <= 257
     server.settle()
     [kept] = server.rows("SELECT count(*) AS n, count(*) FILTER (step >= 900) AS latest FROM steps")
     [lost] = server.rows("SELECT sum(count)::INTEGER AS n FROM drops")

@@ -1,5 +1,7 @@
 """What the job's threads hand to the sender, and the messages that the sender makes of it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple

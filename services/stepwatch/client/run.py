@@ -1,5 +1,7 @@
 """A run, as the job sees it."""
 
+from __future__ import annotations
+
 import atexit
 import operator
 import os
@@ -38,7 +40,7 @@ def init(
     kafka: str | None = None,
     trace_every: int | None = None,
     reset_peaks: bool | None = None,
-) -> "Run":
+) -> Run:
     """Start reporting for this process. It returns at once, whether or not the server is up.
 
     What is not given comes from `STEPWATCH_*`, then stepwatch.toml, then the launcher.

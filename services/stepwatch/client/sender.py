@@ -47,9 +47,10 @@ class Sender:
         self._drops: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._closing = threading.Event()
+        self._traces_waiting = threading.Event()
         self._beat_at = self._adopt_at = 0.0
-        self._tracer = self._repeat(self._seal_traces)
-        self._summariser = self._repeat(self._seal_summaries)
+        self._tracer = self._repeat(self._seal_traces, self._traces_waiting)
+        self._summariser = self._repeat(self._seal_summaries, self._closing)
 
     def add_step(self, record: StepRecord) -> None:
         if len(self._steps) < _MOST_RECORDS:
@@ -68,7 +69,10 @@ class Sender:
             if fits := self._trace_bytes + len(record.content) <= _MOST_TRACE_BYTES:
                 self._trace_bytes += len(record.content)
                 self._traces.append(record)
-        if not fits:
+        if fits:
+            # At once: traces that pile up until a tick would look like a leak on the heap.
+            self._traces_waiting.set()
+        else:
             self.drop("traces that came faster than they could be spooled")
 
     def drop(self, reason: str, count: int = 1, detail: str = "") -> None:
@@ -78,6 +82,7 @@ class Sender:
 
     def close(self) -> None:
         self._closing.set()
+        self._traces_waiting.set()
         deadline = time.monotonic() + 2 * _CLOSE_SECONDS
         for thread in (self._tracer, self._summariser):
             thread.join(max(deadline - time.monotonic(), 1))
@@ -90,16 +95,18 @@ class Sender:
             )
         self.spool.close()
 
-    def _repeat(self, work: Callable[[], None]) -> threading.Thread:
+    def _repeat(self, work: Callable[[], None], wake: threading.Event) -> threading.Thread:
         def run() -> None:
-            last = False
-            while not last:
+            while True:
                 last = self._closing.is_set()
                 try:
                     work()
                 except Exception as error:
                     warn_once("fault", f"a fault in the sender: {error!r}")
-                self._closing.wait(_TICK_SECONDS)
+                if last:
+                    return
+                if not self._closing.is_set():
+                    wake.wait(_TICK_SECONDS)
 
         thread = threading.Thread(target=run, name="stepwatch-seal", daemon=True)
         thread.start()
@@ -132,7 +139,9 @@ class Sender:
             at = time.time_ns() // 1000
             report = [{"at_micros": at, "reason": r, "count": n} for r, n in drops.items()]
             # If the report is itself pushed out of the spool, its counts go into the next.
-            self._seal(TOPIC_STEPS, Payload(drops=report), drops.total())
+            envelope = self._sealer.seal(self._options.origin, TOPIC_STEPS, Payload(drops=report))
+            self.spool.add(envelope, drops.total(), make_room=False)
+            self._shipper.wake()
 
     def _seal_queue(
         self, topic: Topic, records: deque[StepRecord] | deque[OperationRecord], payload: Payload
@@ -146,6 +155,7 @@ class Sender:
             waiting, payload = waiting - count, Payload()
 
     def _seal_traces(self) -> None:
+        self._traces_waiting.clear()
         for _ in range(len(self._traces)):
             record = self._traces.popleft()
             try:

@@ -85,7 +85,7 @@ class Spool:
                 finally:
                     os.close(lock)
 
-    def add(self, envelope: Envelope, records: int) -> None:
+    def add(self, envelope: Envelope, records: int, make_room: bool = True) -> None:
         data: bytes | None = envelope.SerializeToString()
         assert data is not None
         size = len(data)
@@ -101,6 +101,8 @@ class Spool:
                     draft.unlink()
                 warn_once("spool", f"cannot spool to {self._folder} ({error}); using memory")
         self._enter(name, size, data)
+        while make_room and (victim := self._victim()):
+            self.remove(victim, lost_because=_FULL)
 
     @contextmanager
     def oldest(self, most: int, most_bytes: int) -> Iterator[dict[str, Envelope]]:
@@ -163,8 +165,6 @@ class Spool:
         with self._lock:
             (self._traces if int(topic) == TOPIC_STEP_STATS else self._others)[name] = entry
             self._bytes += entry.size
-        while victim := self._victim():
-            self.remove(victim, lost_because=_FULL)
 
     def _victim(self) -> str | None:
         with self._lock:

@@ -1,5 +1,7 @@
 """Numbers steps, and decides which step a trace measured."""
 
+from __future__ import annotations
+
 import itertools
 import time
 from collections import deque

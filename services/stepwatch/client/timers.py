@@ -1,5 +1,7 @@
 """The blocks that a job wraps its work in."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import threading
@@ -69,7 +71,7 @@ class StepTimer:
 class _OpenOperation:
     reporter: Reporter
     name: str
-    parent: "_OpenOperation | None"
+    parent: _OpenOperation | None
     step: StepIdentity | None
     memory: Start | None
     bytes_before: int | None

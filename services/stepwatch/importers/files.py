@@ -1,5 +1,7 @@
 """Files and folders into payloads, each with the run that it belongs to."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Iterable, Iterator

@@ -1,5 +1,7 @@
 """`PerformanceMetrics` records, as JSON or JSON Lines, from programs in any language."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
