@@ -1,0 +1,1 @@
+"""Tells receivers about firing alerts, through an outbox that survives restarts."""

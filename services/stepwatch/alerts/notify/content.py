@@ -1,0 +1,88 @@
+"""What a message says: the JSON that a webhook gets, and the words that people get."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+Row = Mapping[str, Any]
+
+_MOST_ALERTS = 20
+_MOST_WORKERS = 1000
+_MOST_CHARACTERS = 2000
+_ALERTS_IN_WORDS = 3
+_WORKERS_IN_WORDS = 20
+_NAME_CHARACTERS = 80
+
+_CHAT_MARKUP = re.compile(r"<((?:[!@#]|[A-Za-z][\w+.-]*:)[^<>\n]*)>")
+# Where a chat would see a mention, a bare link or a Markdown link.
+_JOINTS = re.compile(r"(?<=@)(?=\S)|(?<=:)(?=//)|(?<=www)(?=\.)|(?<=\])(?=\()|(?<=<)(?=[!@#])")
+_LOOKALIKES = str.maketrans("<>", "\u2039\u203a")
+
+
+def describe(
+    job: str, run: str, rule: str, state: str, started_at: datetime, alerts: Sequence[Row]
+) -> dict[str, Any]:
+    """The webhook's JSON, less the id, which differs between receivers."""
+    names = {alert["worker"] for alert in alerts if alert["worker"] is not None}
+    # By length first, so that worker 2 comes before worker 10.
+    workers = sorted(names, key=lambda name: (len(name), name))
+    title = f"{state.capitalize()}: {rule} in {_line(job, _NAME_CHARACTERS)}"
+    if run:
+        title += f", run {_line(run, _NAME_CHARACTERS)}"
+    if len(workers) > 1:
+        title += f", on {len(workers)} workers"
+    return {
+        "state": state,
+        "job": job,
+        "run": run,
+        "rule": rule,
+        "title": title,
+        "started_at": started_at.isoformat(),
+        "workers": workers[:_MOST_WORKERS],
+        "worker_count": len(workers),
+        "alerts": [{k: _fit(v) for k, v in alert.items()} for alert in alerts[:_MOST_ALERTS]],
+        "alert_count": len(alerts),
+    }
+
+
+def in_words(body: str) -> tuple[str, str]:
+    """A one-line title and a text, in which no name or summary can mention anyone.
+
+    Apprise escapes markup for most services, but not in every title, and it turns `@everyone`
+    into a real mention for some. The text may still hold HTML tags, so send it as plain text.
+    """
+    content = json.loads(body)
+    lines = []
+    if workers := content["workers"][:_WORKERS_IN_WORDS]:
+        more = content["worker_count"] - len(workers)
+        listed = ", ".join(_line(worker, _NAME_CHARACTERS) for worker in workers)
+        lines.append(f"Workers: {listed}" + (f" and {more} more" if more else ""))
+    alerts = content["alerts"][:_ALERTS_IN_WORDS]
+    for alert in alerts:
+        whose = "" if alert["worker"] is None else f"Worker {alert['worker']}: "
+        lines.append(_line(whose + alert["summary"], _MOST_CHARACTERS))
+    if more := content["alert_count"] - len(alerts):
+        lines.append(f"And {more} more: see the alerts table.")
+    title = _inert(content["title"]).translate(_LOOKALIKES)
+    return title, _inert("\n".join(lines)) or title
+
+
+def _inert(text: str) -> str:
+    return _JOINTS.sub("\u200b", _CHAT_MARKUP.sub("\u2039\\1\u203a", text))
+
+
+def _line(text: str, most: int) -> str:
+    return _clip("".join(c if c.isprintable() else " " for c in text), most)
+
+
+def _clip(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _fit(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return _clip(value, _MOST_CHARACTERS) if isinstance(value, str) else value
