@@ -1,0 +1,157 @@
+"""Follows a rise once it is found: where it began, how fast it goes now, and whether it stopped."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwatch.alerts.growth.curves import LEAST_STRAIGHTNESS, least_growth_bytes
+from stepwatch.alerts.growth.history import HIGH, RENUMBERED, Buckets, Floats, History
+from stepwatch.alerts.growth.search import LEAST_SPAN_STEPS, Finding, fit_slope
+
+STOPPED_SHARE = 0.1
+_ROUGH_MISFIT = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    bytes_per_step: float
+    error_share: float
+    since: float
+
+
+class Episode:
+    __slots__ = ("_finding", "_onset", "_patience_steps", "measure", "onset_seconds", "onset_step")
+
+    def __init__(self, history: History, finding: Finding, relapses: int = 0) -> None:
+        self._finding = finding
+        self.measure = finding.curve.measure
+        rough = finding.stairs or finding.misfit > _ROUGH_MISFIT
+        span = max(finding.end - finding.start, LEAST_SPAN_STEPS)
+        # Growth that came back after a pause is given longer pauses, so that it cannot flap.
+        self._patience_steps = span * (1.5 if rough else 0.9) * 2 ** min(relapses, 4)
+        self._onset = self._trace_onset(history)
+        buckets = history.scales[history.find_scale(self._onset)]
+        nearest = int(np.abs(buckets.positions - self._onset).argmin())
+        self.onset_step = round(self._onset + float(buckets.sizes[RENUMBERED, nearest]))
+        self.onset_seconds = float(np.interp(self._onset, buckets.positions, buckets.seconds))
+
+    def find_stop(self, history: History, now: float) -> float | None:
+        """The position since which memory has not grown, once that is long enough ago."""
+        finding = self._finding
+        since = now - max(self._patience_steps, (now - self._onset) / 4)
+        if now - finding.end < self._patience_steps / 2:
+            return None
+        positions, sizes = self._read(history, since)
+        if len(sizes) < 6:
+            return None
+        slope = fit_slope(positions, sizes)
+        if slope > STOPPED_SHARE * finding.bytes_per_step:
+            return None
+        straight = _measure_straightness(positions, sizes, slope) >= LEAST_STRAIGHTNESS
+        if straight and slope * (now - since) >= least_growth_bytes(float(sizes[-1])):
+            return None
+        # One fall, such as a restart, tilts the whole stretch but spoils only half of it.
+        half = len(sizes) // 2
+        for part in (slice(half), slice(half, None)):
+            if slope < 0 and fit_slope(positions[part], sizes[part]) > finding.bytes_per_step / 2:
+                return None
+        return since
+
+    def estimate_rate(self, history: History, now: float) -> Rate:
+        """The rate over the longest stretch that agrees with the latest one."""
+        finding = self._finding
+        span = finding.end - finding.start
+        best = Rate(finding.bytes_per_step, finding.rate_error_share, finding.start)
+        if now - finding.end < span / 2:
+            return best
+        refitted = False
+        while True:
+            since = max(now - span, finding.start)
+            rate = self._fit_rate(history, since)
+            if rate is not None:
+                gap = abs(rate.bytes_per_step / best.bytes_per_step - 1)
+                if refitted and gap > 3 * best.error_share:
+                    return best
+                if not refitted or rate.error_share < best.error_share:
+                    best, refitted = rate, True
+            if since == finding.start:
+                return best
+            span *= 2
+
+    def measure_grown_bytes(self, now: float, rate: Rate) -> float:
+        """Each stretch counts at its own rate, which a spike or a tooth cannot distort."""
+        turn = max(rate.since, self._onset)
+        earlier = self._finding.bytes_per_step * (turn - self._onset)
+        return earlier + rate.bytes_per_step * (now - turn)
+
+    def _fit_rate(self, history: History, since: float) -> Rate | None:
+        positions, sizes = self._read(history, since)
+        if len(sizes) < 6:
+            return None
+        slope = fit_slope(positions, sizes)
+        straightness = _measure_straightness(positions, sizes, slope)
+        if slope <= 0 or straightness < LEAST_STRAIGHTNESS:
+            return None
+        return Rate(slope, math.sqrt(max(1 - straightness, 0) / 8), since)
+
+    def _read(self, history: History, since: float) -> tuple[Floats, Floats]:
+        scale = max(history.find_scale(since), self._finding.scale)
+        curve = self._finding.curve.coarsen(scale - self._finding.scale)
+        positions, sizes = curve.read(history.scales[scale])
+        start = int(positions.searchsorted(since))
+        return positions[start:], sizes[start:]
+
+    def _trace_onset(self, history: History) -> float:
+        """Follows the line back from the window in which it was found, to where it is flat."""
+        finding = self._finding
+        positions, sizes = self._read(history, finding.start - 2 * (finding.end - finding.start))
+        inside = positions >= finding.start
+        earlier = positions[~inside]
+        if not len(earlier) or not inside.any():
+            return finding.start
+        base = (sizes - finding.bytes_per_step * positions)[inside].mean()
+        onsets = np.append(earlier, finding.start)
+        lines = base + finding.bytes_per_step * np.maximum(earlier, onsets[:, None])
+        onset = float(onsets[np.abs(lines - sizes[~inside]).sum(axis=1).argmin()])
+        # The line through a staircase leaves the floor half an interval before the first stair.
+        if (
+            finding.stairs
+            and finding.start - onset < (finding.end - finding.start) / finding.stairs
+        ):
+            return finding.start
+        return onset
+
+
+def measure_level_bytes(history: History, now: float, rate: Rate, measure: int) -> float:
+    """The height, today, of the highest peaks that came more than once while memory grew."""
+    buckets = _cut_since(history, max(rate.since, now - (now - history.scales[0].positions[0]) * 4))
+    highs = buckets.sizes[HIGH : HIGH + 2].astype(np.float64)
+    highs = highs[0] if highs[0, -1] >= highs[measure, -1] else highs[measure]
+    # A fall leaves peaks behind that will not come back; the floor shows by how much.
+    floors = buckets.sizes[measure].astype(np.float64)
+    expected = rate.bytes_per_step * (now - buckets.positions)
+    actual = float(floors[-len(floors) // 3 :].max()) - floors
+    carried = np.sort(highs + np.minimum(expected, actual))
+    return float(max(carried[-min(2, len(carried))], floors[-1]))
+
+
+def measure_seconds_per_step(history: History, since: float) -> float | None:
+    buckets = _cut_since(history, since)
+    seconds, steps = np.diff(buckets.seconds), np.diff(buckets.positions)
+    usual = seconds >= 0
+    if len(seconds) >= 8:
+        # One long pause says nothing of the pace. It shows in the two gaps beside its bucket.
+        paces = seconds / np.maximum(steps, 1e-9)
+        usual &= paces <= 5 * np.sort(paces)[-3]
+    elapsed, stepped = float(seconds[usual].sum()), float(steps[usual].sum())
+    return elapsed / stepped if elapsed > 0 and stepped > 0 else None
+
+
+def _cut_since(history: History, since: float) -> Buckets:
+    buckets = history.scales[history.find_scale(since)]
+    return buckets.cut(max(0, min(int(buckets.positions.searchsorted(since)), len(buckets) - 2)))
+
+
+def _measure_straightness(positions: Floats, sizes: Floats, slope: float) -> float:
+    return slope * slope * float(positions.var()) / (float(sizes.var()) + 1)

@@ -1,0 +1,103 @@
+"""A series of any length in a fixed space: the further back, the coarser."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+MEASURES = ("peak", "held")
+BUCKET_POINTS = 5
+MERGED = 4
+SCALES = 5
+DEPTH = 72
+# Rows of `Buckets.sizes`. Each of the first three is a pair: the peak, then held memory.
+LOW, HIGH, MEAN, RENUMBERED = 0, 2, 4, 6
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """Summaries of runs of points, one a column, oldest first. A size of 0 is unknown.
+
+    A position counts steps but never goes back; adding the RENUMBERED row gives the job's own step.
+    """
+
+    times: Floats
+    sizes: NDArray[np.float32]
+
+    @property
+    def positions(self) -> Floats:
+        return self.times[0, :]
+
+    @property
+    def seconds(self) -> Floats:
+        return self.times[1, :]
+
+    def __len__(self) -> int:
+        return int(self.times.shape[1])
+
+    def cut(self, start: int, stop: int | None = None) -> "Buckets":
+        return Buckets(self.times[:, start:stop], self.sizes[:, start:stop])
+
+    def merge(self) -> "Buckets":
+        grouped = self.sizes.reshape(7, -1, MERGED)
+        sizes = grouped[:, :, -1].copy()
+        sizes[LOW:HIGH] = grouped[LOW:HIGH].min(axis=2)
+        sizes[HIGH:MEAN] = grouped[HIGH:MEAN].max(axis=2)
+        sizes[MEAN:RENUMBERED] = _average(grouped[MEAN:RENUMBERED])
+        return Buckets(_average(self.times.reshape(2, -1, MERGED)), sizes)
+
+
+class History:
+    """The latest DEPTH buckets at each scale. A bucket is MERGED of those of the scale below."""
+
+    __slots__ = ("_count", "scales")
+
+    def __init__(self) -> None:
+        self.scales: list[Buckets] = []
+        self._count = 0
+
+    def extend(self, new: Buckets) -> int:
+        """Returns how many scales, from the finest, gained a bucket."""
+        count = self._count
+        self._count += len(new)
+        for scale in range(SCALES):
+            unmerged = count % MERGED + len(new)
+            if scale == len(self.scales):
+                self.scales.append(new.cut(0, 0))
+            old = self.scales[scale]
+            times = np.concatenate((old.times, new.times), axis=1)
+            sizes = np.concatenate((old.sizes, new.sizes), axis=1)
+            self.scales[scale] = Buckets(times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy())
+            if unmerged < MERGED:
+                break
+            new = Buckets(times, sizes).cut(-unmerged, -(unmerged % MERGED) or None).merge()
+            count //= MERGED
+        return scale + 1
+
+    def find_scale(self, since: float) -> int:
+        """The finest scale that reaches back to a position, or as far back as any does."""
+        for scale, buckets in enumerate(self.scales):
+            if len(buckets) < DEPTH or buckets.positions[0] <= since:
+                return scale
+        return len(self.scales) - 1
+
+
+def summarise(points: Floats) -> Buckets:
+    """Takes whole buckets of points, with rows of position, seconds, peak, held and step."""
+    grouped = points.reshape(5, -1, BUCKET_POINTS)
+    means = _average(grouped)
+    ordered = np.sort(grouped[2:4], axis=2)
+    sizes = np.empty((7, means.shape[1]), np.float32)
+    sizes[LOW:HIGH] = ordered[:, :, 0]
+    sizes[HIGH:MEAN] = ordered[:, :, -1]
+    sizes[MEAN:RENUMBERED] = means[2:4]
+    sizes[RENUMBERED] = grouped[4, :, -1] - grouped[0, :, -1]
+    return Buckets(means[:2], sizes)
+
+
+def _average(groups: NDArray[np.floating]) -> Floats:
+    totals: Floats = np.add.reduce(groups, axis=2, dtype=np.float64)
+    totals /= groups.shape[2]
+    return totals

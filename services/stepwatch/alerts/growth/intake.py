@@ -1,0 +1,61 @@
+"""Turns points as they arrive into whole blocks, with no gaps and an axis that never goes back."""
+
+import numpy as np
+
+from stepwatch.alerts.growth.history import BUCKET_POINTS, Floats
+
+BLOCK_POINTS = 2 * BUCKET_POINTS
+_LARGEST = 2.0**62
+
+
+class Intake:
+    __slots__ = ("_last", "_position", "_waiting", "first_position")
+
+    def __init__(self) -> None:
+        self.first_position = 0.0
+        self._position: float | None = None
+        self._last = [0.0, 0.0, 0.0, 0.0]
+        self._waiting = np.empty((4, 0))
+
+    def take(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> Floats:
+        """Returns rows of position, seconds, peak, held and step. The remainder waits."""
+        raw = np.array((steps, seconds, peaks, helds), np.float64)
+        if self._waiting.size:
+            raw = np.concatenate((self._waiting, raw), axis=1)
+        whole = raw.shape[1] - raw.shape[1] % BLOCK_POINTS
+        raw, self._waiting = raw[:, :whole], raw[:, whole:].copy()
+        points = np.empty((5, whole))
+        if not whole:
+            return points
+        known = np.abs(raw) < _LARGEST
+        if self._position is None:
+            self.first_position = float(raw[0, 0]) if known[0, 0] else 0.0
+            self._position = self._last[0] = self.first_position - 1
+            self._last[1] = float(raw[1, known[1].argmax()]) if known[1].any() else 0.0
+        if not known.all():
+            self._fill(raw, known)
+        points[0] = self._advance(raw[0]).cumsum() + self._position
+        points[1:4], points[4] = raw[1:], raw[0]
+        self._position, self._last = float(points[0, -1]), raw[:, -1].tolist()
+        return points
+
+    def _fill(self, raw: Floats, known: np.ndarray) -> None:
+        """An unknown value repeats the one before it, and an unknown step is the next one."""
+        counted = np.arange(1, raw.shape[1] + 1)
+        for row, complete in enumerate(known.all(axis=1).tolist()):
+            if not complete:
+                source = np.maximum.accumulate(counted * known[row])
+                raw[row] = np.concatenate(([self._last[row]], raw[row]))[source]
+                if row == 0:
+                    raw[row] += counted - source
+
+    def _advance(self, steps: Floats) -> Floats:
+        moves = steps.copy()
+        moves[0] -= self._last[0]
+        moves[1:] -= steps[:-1]
+        if moves.min() <= 0:
+            moves[moves < 0] = 1
+            # A step number that never moves says nothing, so points are counted instead.
+            blocks = moves.reshape(-1, BLOCK_POINTS)
+            blocks[~blocks.any(axis=1)] = 1
+        return moves

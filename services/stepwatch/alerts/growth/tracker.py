@@ -1,0 +1,147 @@
+"""One series' state: quiet, pending or firing."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from stepwatch.alerts.growth.episode import Episode, measure_level_bytes, measure_seconds_per_step
+from stepwatch.alerts.growth.history import BUCKET_POINTS, MEASURES, Floats, History, summarise
+from stepwatch.alerts.growth.intake import BLOCK_POINTS, Intake
+from stepwatch.alerts.growth.search import Finding, search
+
+State = Literal["quiet", "pending", "firing"]
+
+PENDING_LOOKS = 10
+ADOPTION_LOOKS = 50
+
+
+@dataclass(frozen=True)
+class Growth:
+    """`level_bytes` is where the recurring peaks stand now. The shares bound the rate."""
+
+    measure: str
+    onset_step: int
+    onset_seconds: float
+    grown_bytes: float
+    level_bytes: float
+    bytes_per_step: float
+    bytes_per_second: float | None
+    slowest_share: float
+    fastest_share: float
+
+
+@dataclass(frozen=True)
+class Look:
+    """`growth` is None only when quiet."""
+
+    step: int
+    seconds: float
+    state: State
+    growth: Growth | None
+
+
+class GrowthTracker:
+    """Judges one series from its past alone, in bounded space.
+
+    Both methods take equal-length arrays in time order, in which NaN is unknown.
+    """
+
+    def __init__(self, firing: bool = False) -> None:
+        """With `firing`, an alert is already open: it stays so if the growth is found again."""
+        self._intake = Intake()
+        self._history = History()
+        self._state: State = "firing" if firing else "quiet"
+        self._episode: Episode | None = None
+        self._suspect: Finding | None = None
+        self._looks_left = ADOPTION_LOOKS if firing else 0
+        self._settled = -math.inf
+        self._relapses = 0
+
+    def prime(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> None:
+        """Takes in old history, and judges nothing."""
+        points = self._intake.take(steps, seconds, peaks, helds)
+        if points.size:
+            self._history.extend(summarise(points))
+
+    def feed(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> list[Look]:
+        """Looks at every tenth point. The changes of state do not depend on how calls are cut.
+
+        Returns each change, and the call's last look too if there is growth to describe.
+        """
+        points = self._intake.take(steps, seconds, peaks, helds)
+        looks: list[Look] = []
+        if not points.size:
+            return looks
+        buckets = summarise(points)
+        for end in range(BLOCK_POINTS, points.shape[1] + 1, BLOCK_POINTS):
+            block = buckets.cut((end - BLOCK_POINTS) // BUCKET_POINTS, end // BUCKET_POINTS)
+            scales = self._history.extend(block)
+            now, at_seconds, _, _, step = points[:, end - 1].tolist()
+            before = self._state
+            if before != "firing":
+                self._watch(scales)
+            elif self._episode is None:
+                self._adopt()
+            else:
+                self._follow(self._episode, now)
+            changed = self._state != before
+            if changed or (end == points.shape[1] and self._state != "quiet"):
+                growth = self._describe(now)
+                if changed or growth is not None:
+                    looks.append(Look(int(step), at_seconds, self._state, growth))
+        return looks
+
+    def _search(self, scales: int) -> Finding | None:
+        return search(self._history, scales, self._intake.first_position, self._settled)
+
+    def _watch(self, scales: int) -> None:
+        finding = self._search(scales)
+        if finding is None:
+            self._looks_left -= 1
+            if self._looks_left <= 0:
+                self._state, self._suspect = "quiet", None
+        elif finding.strength >= 1:
+            self._open(finding)
+        else:
+            self._state, self._suspect = "pending", finding
+            # A coarse scale is searched seldom, and its suspicion has to last until the next time.
+            self._looks_left = max(self._looks_left - 1, PENDING_LOOKS * 2**finding.scale)
+
+    def _adopt(self) -> None:
+        finding = self._search(len(self._history.scales))
+        self._looks_left -= 1
+        if finding is not None:
+            self._open(finding)
+        elif self._looks_left <= 0:
+            self._state = "quiet"
+
+    def _open(self, finding: Finding) -> None:
+        self._state, self._suspect, self._looks_left = "firing", None, 0
+        self._episode = Episode(self._history, finding, self._relapses)
+
+    def _follow(self, episode: Episode, now: float) -> None:
+        stop = episode.find_stop(self._history, now)
+        if stop is not None:
+            self._state, self._episode, self._settled = "quiet", None, stop
+            self._relapses += 1
+
+    def _describe(self, now: float) -> Growth | None:
+        history = self._history
+        episode = Episode(history, self._suspect) if self._suspect else self._episode
+        if episode is None:
+            return None
+        rate = episode.estimate_rate(history, now)
+        pace = measure_seconds_per_step(history, rate.since)
+        # Even a perfect fit of the past leaves doubt about the steps to come.
+        doubt = 1.1 + 2.5 * rate.error_share
+        return Growth(
+            measure=MEASURES[episode.measure],
+            onset_step=episode.onset_step,
+            onset_seconds=episode.onset_seconds,
+            grown_bytes=episode.measure_grown_bytes(now, rate),
+            level_bytes=measure_level_bytes(history, now, rate, episode.measure),
+            bytes_per_step=rate.bytes_per_step,
+            bytes_per_second=rate.bytes_per_step / pace if pace else None,
+            slowest_share=1 / doubt,
+            fastest_share=doubt,
+        )
