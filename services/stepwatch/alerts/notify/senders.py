@@ -29,8 +29,7 @@ _TIMEOUT_SECONDS = 10
 _ALERTS_PATH = "/api/v2/alerts"
 
 logging.getLogger("httpx").setLevel(logging.WARNING)
-logging.getLogger("apprise").addHandler(logging.NullHandler())
-logging.getLogger("apprise").propagate = False
+logging.getLogger("apprise").disabled = True
 
 
 def receiver_name(receiver: Receiver) -> str:
