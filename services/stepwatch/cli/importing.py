@@ -31,7 +31,7 @@ def import_files(
     url: Url = None,
     kafka: Kafka = None,
 ) -> None:
-    """Publish traces and operation metrics, and return once they can be queried."""
+    """Publish traces, step tables and operation metrics, and return once they can be queried."""
     from stepwatch.server.access import connect
 
     settings = load(data=data, url=url, kafka=kafka)

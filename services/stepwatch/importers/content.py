@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -15,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c\x1d]")
 
 
 def read_content(path: Path) -> bytes:
@@ -46,4 +48,28 @@ def as_text(content: bytes) -> str | None:
         text = content.decode(encoding)
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+    return None if "\0" in text else _with_plain_line_ends(text)
+
+
+def as_exported_text(content: bytes) -> str | None:
+    """Also takes what spreadsheets and databases save: Windows-1252, bare UTF-16, NUL padding."""
+    encodings = [name for mark, name in _MARKS if content.startswith(mark)][:1]
+    if not encodings:
+        encodings = ["utf-8-sig", "cp1252"]
+        for name, high_bytes in (("utf-16-le", content[1:16:2]), ("utf-16-be", content[:16:2])):
+            if not any(high_bytes):
+                encodings.insert(0, name)
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if _CONTROL.search(text, 0, 4096):
+            return None
+        # DOS tools end a file with Ctrl-Z, and joined files keep their marks.
+        return _with_plain_line_ends(text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"))
+    return None
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -8,24 +8,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepwatch.importers.content import as_text, read_content
-from stepwatch.importers.operations import looks_like_operations, read_operations
+from stepwatch.errors import BadInputError
+from stepwatch.importers.content import as_exported_text, read_content
+from stepwatch.importers.json_records import first_names
+from stepwatch.importers.operations import read_operations
 from stepwatch.importers.step_stats import parse_step_stats
+from stepwatch.importers.step_tables import Labels as Labels
+from stepwatch.importers.step_tables import read_steps
+from stepwatch.importers.table import Table, read_csv_table, read_json_table
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.times import first_start_micros
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, Topic
-from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase, Step, Trace
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS, Topic
+from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Step, Trace
+from stepwatch.wire.v1.step_stats_pb2 import StepStats
 
-
-@dataclass(frozen=True)
-class Labels:
-    """What the user said of the files."""
-
-    job: str
-    run: str | None = None
-    worker: str | None = None
-    phase: Phase | None = None
+_TRACE_FIELD = re.compile(r'\bnode(?:_s|S)tats[\\"\s]*[:{<]')
 
 
 @dataclass(frozen=True)
@@ -57,14 +55,19 @@ def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
     A step's id comes from its content and labels, so a second import, in any format, adds nothing.
     """
     content = read_content(path)
-    text = as_text(content)
-    if text is not None and looks_like_operations(text):
-        stem = Path(path.name.removesuffix(".gz")).stem
+    text = as_exported_text(content) or ""
+    names = first_names(text)
+    stem = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
+    if "operation" in names and "peakbytes" not in names:
         origin = Origin(labels.job, labels.run or stem, labels.worker or "0")
         for payload in read_operations(text, origin, labels.phase):
             yield Piece(origin, TOPIC_OPERATIONS, payload)
         return
-    stats = parse_step_stats(content)
+    if table := _step_table(text, names):
+        for origin, payload in read_steps(table, labels, stem):
+            yield Piece(origin, TOPIC_STEPS, payload)
+        return
+    stats = _step_stats(content, is_text=bool(text))
     folder = Path(path.absolute().parent).resolve().name
     origin = Origin(labels.job, labels.run or folder or "import", labels.worker or "0")
     phase, number = labels.phase or PHASE_TRAIN, number_in_name(path)
@@ -76,6 +79,24 @@ def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
         started_at_micros=first_start_micros(stats) or _saved_at_micros(path),
     )
     yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[Trace(step=step, step_stats=stats)]))
+
+
+def _step_table(text: str, json_names: set[str]) -> Table | None:
+    if json_names & {"step", "peakbytes"} and not json_names & {"stepstats", "devstats"}:
+        return read_json_table(text)
+    # A trace's labels list their inputs between commas, and one may be called `step`.
+    if json_names or _TRACE_FIELD.search(text, 0, 1 << 16):
+        return None
+    return read_csv_table(text)
+
+
+def _step_stats(content: bytes, is_text: bool) -> StepStats:
+    try:
+        return parse_step_stats(content)
+    except BadInputError as error:
+        if is_text and "not a RunMetadata" in str(error):
+            raise BadInputError(f"{error}, nor a table with step and peak_bytes columns") from error
+        raise
 
 
 def number_in_name(path: Path) -> int | None:

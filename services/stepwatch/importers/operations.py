@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from stepwatch.errors import BadInputError
+from stepwatch.importers.json_records import plain_name, read_records
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.phase import parse_phase
@@ -18,12 +18,6 @@ from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Operation, Payload, Phase
 
 _RECORDS_AT_ONCE = 10_000
 _SIZES = ("memory_before", "memory_after", "memory_delta", "gpu_memory_used")
-_SPACE = re.compile(r"\s*")
-_FIRST_RECORD = re.compile(r'\s*\[?\s*\{[^{}]*"operation"\s*:', re.IGNORECASE)
-
-
-def looks_like_operations(text: str) -> bool:
-    return _FIRST_RECORD.match(text) is not None
 
 
 def read_operations(text: str, origin: Origin, phase: Phase | None) -> list[Payload]:
@@ -33,7 +27,7 @@ def read_operations(text: str, origin: Origin, phase: Phase | None) -> list[Payl
     """
     payloads: list[Payload] = []
     copies: Counter[bytes] = Counter()
-    for number, record in enumerate(_records(text)):
+    for number, (_, record) in enumerate(read_records(text)):
         try:
             operation = _operation(record, phase)
         except BadInputError as error:
@@ -48,24 +42,15 @@ def read_operations(text: str, origin: Origin, phase: Phase | None) -> list[Payl
     return payloads
 
 
-def _records(text: str) -> Iterator[Any]:
-    decoder, place = json.JSONDecoder(), 0
-    while (place := _SPACE.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, place = decoder.raw_decode(text, place)
-        except (ValueError, RecursionError) as error:
-            raise BadInputError(f"the JSON is cut short or wrong: {error}") from error
-        yield from value if isinstance(value, list) else [value]
-
-
 def _operation(record: Any, phase: Phase | None) -> Operation:
     if not isinstance(record, dict):
         raise BadInputError("it is not a JSON object")
-    fields = {key.replace("_", "").lower(): value for key, value in record.items()}
+    fields = {plain_name(key): value for key, value in record.items()}
     name = fields.get("operation")
     if not isinstance(name, str):
         raise BadInputError("it has no `operation` name")
-    check_name("operation", name)
+    # macOS writes an accent as a separate character, which would make a second name.
+    check_name("operation", name := unicodedata.normalize("NFC", name))
     start, end, duration = (_number(fields, n) for n in ("start_time", "end_time", "duration_ms"))
     if start is None and end is not None and duration is not None:
         start = end - duration
@@ -90,7 +75,7 @@ def _operation(record: Any, phase: Phase | None) -> Operation:
 
 def _number(fields: dict[str, Any], name: str) -> float | None:
     value = fields.get(name.replace("_", ""))
-    if value is None:
+    if value is None or value == "":
         return None
     try:
         number = value if type(value) is int else float(value)
