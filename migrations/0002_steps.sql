@@ -8,7 +8,13 @@ CREATE TABLE internal.workers (
     heartbeat_at TIMESTAMPTZ,
     status VARCHAR,
     tags MAP(VARCHAR, VARCHAR),
-    error VARCHAR
+    error VARCHAR,
+    -- When its latest step ended, and that step's number and length.
+    last_step_at TIMESTAMPTZ,
+    last_step BIGINT,
+    last_step_ms DOUBLE,
+    trains BOOLEAN,
+    has_operations BOOLEAN
 );
 
 CREATE VIEW runs AS

@@ -7,6 +7,7 @@ CREATE TABLE operations (
     operation_id BIGINT NOT NULL,
     operation VARCHAR NOT NULL,
     parent VARCHAR,
+    source VARCHAR,
     started_at TIMESTAMPTZ NOT NULL,
     ended_at TIMESTAMPTZ NOT NULL,
     duration_ms DOUBLE NOT NULL,

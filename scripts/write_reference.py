@@ -87,6 +87,8 @@ def tables() -> Iterator[str]:
     for (name, comment), group in groupby(columns, lambda row: row[:2]):
         rows = list(group)
         has_step = [row[2] for row in rows[: len(STEP)]] == STEP
+        if comment is None:
+            sys.exit(f"{name} has no description in comments.toml")
         yield f"## {name}\n"
         yield comment + (" It has the step's columns, and:\n" if has_step else "\n")
         yield described(rows[len(STEP) :] if has_step else rows)

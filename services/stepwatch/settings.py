@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from stepwatch import config
+from stepwatch.alert_settings import AlertSettings
 from stepwatch.errors import BadInputError, UsageError
 
 
@@ -76,6 +77,10 @@ class Settings(BaseModel):
     alert_seconds: float = Field(10, gt=0, description="The time between alert passes.")
     lost_seconds: float = Field(
         60, gt=0, description="A running worker that has been silent for this long is lost."
+    )
+    alerts: AlertSettings = Field(
+        default_factory=lambda: AlertSettings.model_validate({}),
+        description="Rules and receivers, in the file only: see [Alerts](alerts.md).",
     )
     cors_origins: Patterns = Field((), description="The sites whose pages may post operations.")
 

@@ -65,7 +65,8 @@ def test_mistakes_warn_once_and_never_raise(stored, caplog):
             with run.step(phase="warmup", step="first"):
                 run.log_step_stats(object())
                 run.log_step_stats(b"junk")
-    assert stored(STEPS) == [("train", 0, False), ("train", 1, False)]
+    assert stored(STEPS) == [("train", 0, True), ("train", 1, True)]
+    assert stored("FROM node_stats") == []
     assert len(caplog.records) == 4
 
 

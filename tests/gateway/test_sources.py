@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import stepwatch
-from stepwatch.alerts.non_finite import find_first
+from stepwatch.alerts.rules.non_finite import find_first
 from stepwatch.gateway.tfdbg.naming import Core, Namer, Names, read_core
 from stepwatch.gateway.tfdbg.sources import is_users
 from tests.support.debugging import watch_options

@@ -6,7 +6,6 @@ import time
 import grpc
 import numpy as np
 
-from stepwatch.alerts.non_finite import evaluate_non_finite
 from stepwatch.wire import rpc
 from stepwatch.wire.v1.tfdbg_pb2 import Event, EventReply
 from tests.support.pipeline import Pipeline
@@ -29,7 +28,7 @@ class Debugged:
 
         def enough():
             self.pipeline.drain()
-            evaluate_non_finite(self.pipeline.store)
+            self.pipeline.judge()
             rows = self.pipeline.rows(sql)
             return [rows] if len(rows) >= count else None
 

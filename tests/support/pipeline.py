@@ -3,7 +3,10 @@
 import itertools
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.live import LiveAlerts
 from stepwatch.consumer.loop import Consumer
 from stepwatch.store.database import Store
 from stepwatch.topics.embedded import FILE_NAME
@@ -40,6 +43,7 @@ class Pipeline:
         self.store = Store(folder)
         self.publisher = self.transport.publisher()
         self.sealer = Sealer()
+        self.restart_alerts()
 
     def send(self, *envelopes):
         self.publisher.publish(envelopes)
@@ -67,6 +71,12 @@ class Pipeline:
         """Each call is a new consumer, which knows only what the store tells it."""
         with closing(self.transport.reader()) as reader:
             Consumer(reader, self.store).drain()
+
+    def restart_alerts(self, **settings):
+        self.alerts = LiveAlerts(self.store, AlertSettings(**settings))
+
+    def judge(self, now=None):
+        self.alerts.run(now or datetime.now(UTC))
 
     def rows(self, sql, **params):
         with self.store.cursor() as db:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli import importing, reading, resending, services, watching
+from stepwatch.cli import alerting, importing, reading, resending, services, watching
 from stepwatch.cli.output import say
 from stepwatch.errors import StepwatchError, UsageError
 
@@ -27,7 +27,9 @@ app.command()(services.consumer)
 app.command("import")(importing.import_files)
 app.command()(resending.resend)
 app.command()(reading.sql)
-app.command()(reading.alerts)
+app.command()(alerting.alerts)
+app.command()(alerting.silence)
+app.command()(alerting.backtest)
 app.command()(watching.watch)
 
 

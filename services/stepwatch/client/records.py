@@ -53,6 +53,7 @@ class StepRecord(NamedTuple):
             phase=identity.phase,
             started_at_micros=identity.started_at_micros,
             duration_nanos=self.duration_nanos,
+            traced=identity.traces > 0,
         )
         _add_memory(step, self.memory)
 
@@ -61,6 +62,7 @@ class OperationRecord(NamedTuple):
     id: int
     name: str
     parent: str
+    source: str
     phase: Phase | None
     step: int | None
     started_at_micros: int
@@ -76,6 +78,7 @@ class OperationRecord(NamedTuple):
             id=self.id,
             name=self.name,
             parent=self.parent,
+            source=self.source,
             phase=self.phase,
             step=self.step,
             started_at_micros=start,

@@ -89,7 +89,9 @@ class Run:
 
     def operation(self, name: str, phase: str | None = None) -> OperationTimer:
         """Time a piece of work, with `with`, `async with`, or as a decorator."""
-        return OperationTimer(self._lookup, as_name(name) or "unnamed", _phase(phase))
+        caller = sys._getframe(1)
+        source = as_text(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        return OperationTimer(self._lookup, as_name(name) or "unnamed", _phase(phase), source)
 
     def log_step_stats(self, stats: Any, step: int | None = None, phase: str | None = None) -> None:
         """Send a RunMetadata, a StepStats or the bytes of either.

@@ -58,13 +58,15 @@ class StepTimer:
         reporter.open_steps.pop(step.id, None)
         if keep:
             nanos = now - self._start_nanos
-            reporter.sender.add_step(StepRecord(step, nanos, reporter.meter.end(memory)))
+            record = StepRecord(step, nanos, reporter.meter.end(memory))
         else:
             reporter.meter.cancel(memory)
             reporter.book.discard(step)
         # After the memory is read, so that the profiler's own export is not in it.
         if profiler is not None and (content := profiler.stop()) and keep:
             reporter.add_trace(step, content, profiler.read)
+        if keep:
+            reporter.sender.add_step(record)
 
 
 @dataclass(slots=True, eq=False)
@@ -82,8 +84,8 @@ class _OpenOperation:
 class OperationTimer:
     """A context manager, plain or async, and a decorator. Threads and tasks may share one."""
 
-    def __init__(self, lookup: Lookup, name: str, phase: Phase | None) -> None:
-        self._lookup, self._name, self._phase = lookup, name, phase
+    def __init__(self, lookup: Lookup, name: str, phase: Phase | None, source: str) -> None:
+        self._lookup, self._name, self._phase, self._source = lookup, name, phase, source
         self._open: list[_OpenOperation] = []
 
     def __enter__(self) -> None:
@@ -121,6 +123,7 @@ class OperationTimer:
             reporter.book.next_id(),
             self._name,
             opened.parent.name if opened.parent else "",
+            self._source,
             self._phase or (step.phase if step else None),
             step.number if step else None,
             opened.started_at_micros,
@@ -140,7 +143,7 @@ class OperationTimer:
 
     def __call__(self, function: Function) -> Function:
         def fresh() -> OperationTimer:
-            return OperationTimer(self._lookup, self._name, self._phase)
+            return OperationTimer(self._lookup, self._name, self._phase, self._source)
 
         async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
             with fresh():

@@ -12,7 +12,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.consumer import offsets, parts
 from stepwatch.consumer.dead_letters import bury
 from stepwatch.consumer.ingest import ingest
-from stepwatch.consumer.lost import mark_lost
+from stepwatch.consumer.lost import mark_lost, note_progress
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store.database import Store
 from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
@@ -37,6 +37,7 @@ class Consumer:
         self._offsets: dict[Partition, int] = {}
         self._progress = threading.Condition()
         self._extents_asked_at = self._extents_as_of = 0.0
+        self._listening_since = datetime.now(UTC)
         self.problem: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -54,7 +55,7 @@ class Consumer:
                 continue
             if self.problem is not None:
                 log.info("ingest has resumed")
-                self.problem = None
+                self.problem, self._listening_since = None, datetime.now(UTC)
             if self._is_caught_up():
                 stop.wait(began + _COMMIT_SECONDS - time.monotonic())
 
@@ -130,6 +131,7 @@ class Consumer:
             with self._writing() as db:
                 bury(db, parts.take_overdue(db, as_of), as_of)
                 mark_lost(db, as_of - self._lost_after)
+                note_progress(db, as_of, self._listening_since)
 
     def _commit(self, messages: list[Message]) -> int:
         with self._writing() as db:

@@ -1,4 +1,4 @@
-"""Marks the workers whose heartbeats have stopped."""
+"""What silence means, once ingest has caught up."""
 
 from datetime import datetime
 
@@ -6,6 +6,11 @@ from duckdb import DuckDBPyConnection
 
 _TAKE_OUT = """
     DELETE FROM internal.workers WHERE status = 'running' AND last_seen_at < $before RETURNING *"""
+
+
+def note_progress(db: DuckDBPyConnection, caught_up_at: datetime, since: datetime) -> None:
+    db.execute("DELETE FROM internal.progress")
+    db.execute("INSERT INTO internal.progress VALUES (?, ?)", [caught_up_at, since])
 
 
 def mark_lost(db: DuckDBPyConnection, silent_since: datetime) -> None:

@@ -57,15 +57,20 @@ _MARK_STALE = """
     )
     GROUP BY ALL;
     INSERT INTO internal.stale_series
-    SELECT DISTINCT job, run, worker, phase FROM arriving_memory"""
+    SELECT job, run, worker, phase, min(started_at)
+    FROM (FROM arriving_steps UNION ALL BY NAME FROM arriving_memory) GROUP BY ALL"""
 
 _SIGHTINGS = """
     SELECT job, run, worker, min(started_at) AS started_at,
            max(make_timestamptz(epoch_us(started_at)
-               + (coalesce(timed_ms, traced_ms, 0) * 1000)::BIGINT)) AS last_seen_at
-    FROM arriving_steps GROUP BY ALL
+               + (coalesce(timed_ms, traced_ms, 0) * 1000)::BIGINT)) AS last_seen_at,
+           last_seen_at AS last_step_at, arg_max(step, started_at) AS last_step,
+           arg_max(coalesce(timed_ms, traced_ms), started_at) AS last_step_ms,
+           bool_or(phase = 'train') AS trains
+    FROM arriving_steps GROUP BY job, run, worker
     UNION ALL BY NAME
-    SELECT job, run, worker, min(started_at) AS started_at, max(ended_at) AS last_seen_at
+    SELECT job, run, worker, min(started_at) AS started_at, max(ended_at) AS last_seen_at,
+           true AS has_operations
     FROM arriving_operations GROUP BY ALL
     UNION ALL BY NAME
     SELECT *, heartbeat_at AS started_at, heartbeat_at AS last_seen_at FROM arriving_heartbeats"""
@@ -79,7 +84,10 @@ _MERGE_WORKERS = """
     INSERT INTO internal.workers BY NAME
     SELECT job, run, worker, min(started_at) AS started_at, max(last_seen_at) AS last_seen_at,
            max(heartbeat_at) AS heartbeat_at, arg_max(status, heartbeat_at) AS status,
-           arg_max(tags, heartbeat_at) AS tags, arg_max_null(error, heartbeat_at) AS error
+           arg_max(tags, heartbeat_at) AS tags, arg_max_null(error, heartbeat_at) AS error,
+           max(last_step_at) AS last_step_at, arg_max(last_step, last_step_at) AS last_step,
+           arg_max(last_step_ms, last_step_at) AS last_step_ms, bool_or(trains) AS trains,
+           bool_or(has_operations) AS has_operations
     FROM (FROM sightings UNION ALL BY NAME FROM taken)
     GROUP BY ALL"""
 

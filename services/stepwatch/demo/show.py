@@ -41,7 +41,9 @@ _FLEET = """
     JOIN times USING (job, run, worker, phase)
     LEFT JOIN (FROM alerts WHERE state = 'firing') USING (job, run, worker, phase, allocator)
     ORDER BY job DESC, phase DESC, worker"""
-_ALERTS = "SELECT job, worker, rule, summary FROM alerts WHERE state = 'firing' AND run = $run"
+_ALERTS = """
+    SELECT job, worker, rule, summary FROM alerts
+    WHERE state = 'firing' AND run = $run AND allocator = 'host'"""
 _TRY = (
     "select op_type, count(*) as calls, sum(duration_ns) / 1e6 as ms "
     "from ops group by all order by ms desc limit 5"

@@ -47,8 +47,9 @@ def train(url: str, run_name: str, worker: str, leak: bool, stop: threading.Even
             with run.step("train", step):
                 hidden = network.run_batch(learn=True)
                 # The usual mistake: keeping a tensor "for the logs".
-                if leak and len(kept) * hidden.nbytes < _LEAK_CAP_BYTES:
-                    kept.append(hidden)
+                with run.operation("log_activations"):
+                    if leak and len(kept) * hidden.nbytes < _LEAK_CAP_BYTES:
+                        kept.append(hidden.copy())
             if step % 50 == 49:
                 with run.step("infer", step):
                     network.run_batch(learn=False)

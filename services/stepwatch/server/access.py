@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.silences import Silence
 from stepwatch.config import DEFAULT_URL
 from stepwatch.errors import UnavailableError
 from stepwatch.server.local import LocalAccess
@@ -26,7 +28,12 @@ class Access(Protocol):
         """Block until these are stored and rolled up. Returns why any became dead letters."""
 
     def drain(self) -> None:
-        """Block until all that the topics hold now is stored and rolled up."""
+        """Block until all that the topics hold now is stored and rolled up, and alerts are out."""
+
+    def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
+        """With the holder's own rules, unless others are given."""
+
+    def save_silence(self, silence: Silence) -> None: ...
 
 
 @contextmanager

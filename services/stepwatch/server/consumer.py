@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import UnavailableError
 from stepwatch.gateway.intake import intake_routes
@@ -17,6 +18,7 @@ from stepwatch.store.database import Store
 from stepwatch.store.folder import FolderLock
 from stepwatch.store.guard import Limits
 from stepwatch.topics.transport import Transport
+from stepwatch.web.alerts import alert_routes
 from stepwatch.web.query import query_routes
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ def run_consumer(
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
     transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
+    check_receivers(settings.alerts.notify)
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))
         if other := lock.acquire_or_find_server():
@@ -41,6 +44,7 @@ def run_consumer(
         routers = [
             intake_routes(publisher),
             query_routes(store, Limits(settings.query_seconds, settings.query_rows)),
+            alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)

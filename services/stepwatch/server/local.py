@@ -5,6 +5,9 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
 
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.backtest import backtest
+from stepwatch.alerts.silences import Silence, save_silence
 from stepwatch.consumer.dead_letters import reasons_at
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import UnavailableError
@@ -17,7 +20,7 @@ from stepwatch.topics.transport import Transport
 
 
 class LocalAccess:
-    """The caller holds the folder's lock. Only `drain` ever reads Kafka."""
+    """The caller holds the folder's lock. Only `drain` ever reads Kafka, or notifies anyone."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -34,8 +37,7 @@ class LocalAccess:
         return self._transport.publisher()
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
-        if self._settings.kafka is None and not self._drained:
-            self.drain()
+        self._freshen()
         limits = Limits(self._settings.query_seconds, self._settings.query_rows)
         return run_query(self._store, sql, params, limits)
 
@@ -45,14 +47,30 @@ class LocalAccess:
                 f"Kafka has the data, but no consumer holds {self._settings.data} to store it: "
                 "run `stepwatch consumer`, name one with --url, or pass --no-wait"
             )
-        self.drain()
+        self._catch_up()
         return reasons_at(self._store, positions)
 
     def drain(self) -> None:
+        self._catch_up().notify_now()
+
+    def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
+        self._freshen()
+        return Result(backtest(self._store, rules or self._settings.alerts, job, rule), False)
+
+    def save_silence(self, silence: Silence) -> None:
+        save_silence(self._store, silence)
+
+    def _freshen(self) -> None:
+        if self._settings.kafka is None and not self._drained:
+            self._catch_up()
+
+    def _catch_up(self) -> Schedule:
         with closing(self._transport.reader()) as reader:
             Consumer(reader, self._store, self._settings.lost_seconds).drain()
-        Schedule(self._store, self._settings).run_now()
+        schedule = Schedule(self._store, self._settings)
+        schedule.run_now()
         self._drained = True
+        return schedule
 
     def close(self) -> None:
         self._opened.close()

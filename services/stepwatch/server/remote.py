@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.silences import Silence
 from stepwatch.client.http import GatewayPublisher, Reply, Server
 from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.store.guard import Result
@@ -34,7 +36,18 @@ class RemoteAccess:
         return GatewayPublisher(self._url)
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
-        reply = self._post("/v1/query", {"sql": sql, "params": dict(params)}, ARROW)
+        return self._fetch("/v1/query", {"sql": sql, "params": dict(params)})
+
+    def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
+        # The receivers' URLs are secrets, and a backtest has no use for them.
+        settings = rules and rules.model_dump(mode="json", exclude={"notify"})
+        return self._fetch("/v1/backtest", {"job": job, "rule": rule, "settings": settings})
+
+    def save_silence(self, silence: Silence) -> None:
+        self._post("/v1/silences", silence.model_dump(mode="json"))
+
+    def _fetch(self, path: str, body: object) -> Result:
+        reply = self._post(path, body, ARROW)
         table = pa.ipc.open_stream(reply.body).read_all()
         return Result(table, reply.headers["Stepwatch-Truncated"] == "true")
 

@@ -9,8 +9,9 @@ from datetime import UTC, datetime
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
-from stepwatch.alerts.evaluate import evaluate_alerts
-from stepwatch.alerts.non_finite import evaluate_non_finite
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.live import LiveAlerts
+from stepwatch.alerts.notify.outbox import check_receivers, notify
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.settings import Settings
@@ -23,37 +24,47 @@ log = logging.getLogger(__name__)
 class _Job:
     name: str
     seconds: float
-    work: Callable[[Store], None]
+    work: Callable[[], None]
     lock: threading.Lock = field(default_factory=threading.Lock)
     problem: str | None = None
 
 
 class Schedule:
     def __init__(self, store: Store, settings: Settings) -> None:
-        self._store = store
+        self._alerts = alerts = LiveAlerts(store, settings.alerts)
+        self._store, self._settings = store, settings.alerts
         self._jobs = [
-            _Job("memory_growth", settings.alert_seconds, evaluate_alerts),
-            _Job("non_finite", settings.alert_seconds, evaluate_non_finite),
-            _Job("rollups", settings.rollup_seconds, refresh_rollups),
+            _Job("rollups", settings.rollup_seconds, lambda: refresh_rollups(store)),
+            _Job("alerts", settings.alert_seconds, lambda: alerts.run(datetime.now(UTC))),
         ]
+        self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
         self._stopped = False
 
     @property
     def problem(self) -> str | None:
-        return next((job.problem for job in self._jobs if job.problem), None)
+        return next((job.problem for job in (*self._jobs, self._notifying) if job.problem), None)
 
     def run_now(self) -> None:
         for job in self._jobs:
             with job.lock:
-                job.work(self._store)
+                job.work()
+
+    def notify_now(self) -> None:
+        """For a process that will not be there later, so it waits for no group to gather."""
+        check_receivers(self._settings.notify)
+        self._notify(self._settings.model_copy(update={"group_seconds": 0}))
+
+    def _notify(self, settings: AlertSettings) -> None:
+        notify(self._store, settings, datetime.now(UTC))
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Leaving does not wait for a pass: closing the store interrupts it."""
         # It warns whenever a pass outlasts its interval, which here is no fault.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
+        self._alerts.drop_removed_rules(datetime.now(UTC))
         scheduler = BackgroundScheduler(timezone=UTC)
-        for job in self._jobs:
+        for job in (*self._jobs, self._notifying):
             scheduler.add_job(
                 self._tick,
                 "interval",
@@ -72,7 +83,7 @@ class Schedule:
     def _tick(self, job: _Job) -> None:
         try:
             with job.lock:
-                job.work(self._store)
+                job.work()
         except Exception as error:
             problem = f"the {job.name} job failed: {first_line(error)}"
             if problem != job.problem and not self._stopped:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import duckdb
@@ -18,6 +19,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError
 from stepwatch.store.database import Store
+from stepwatch.store.rewind import rewind
 
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "CTE_NODE", "RECURSIVE_CTE_NODE"}
 _SCHEMAS = {"main", "internal", "information_schema", "pg_catalog"}
@@ -42,11 +44,15 @@ class Result:
     truncated: bool
 
 
-def run_query(store: Store, sql: str, params: Mapping[str, Any], limits: Limits) -> Result:
+def run_query(
+    store: Store, sql: str, params: Mapping[str, Any], limits: Limits, as_of: datetime | None = None
+) -> Result:
     """Parameters are bound to `$name`. A refused, wrong or slow query raises `BadInputError`."""
     with store.cursor() as db, _deadline(db, limits.seconds) as expired:
         try:
             _check(db, sql)
+            if as_of is not None:
+                rewind(db, as_of)
             db.execute("BEGIN TRANSACTION READ ONLY")
             relation = db.sql(sql, params=dict(params))
             with relation.to_arrow_reader(min(limits.rows + 1, 65_536)) as reader:

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from stepwatch.store.database import Store
-from stepwatch.store.guard import Limits, run_query
+from stepwatch.store.guard import Limits, Result, run_query
 from stepwatch.store.render import ARROW, plain_rows
 
 
@@ -31,18 +31,21 @@ def query_routes(store: Store, limits: Limits) -> APIRouter:
     @router.post("/v1/query", response_model=Answer, responses={200: {"content": {ARROW: {}}}})
     def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
         """Run one read-only SELECT. The `Stepwatch-Truncated` header says if it was cut."""
-        result = run_query(store, body.sql, body.params, limits)
-        headers = {"Stepwatch-Truncated": str(result.truncated).lower()}
-        if ARROW not in accept:
-            answer = {
-                "columns": result.table.column_names,
-                "rows": plain_rows(result.table),
-                "truncated": result.truncated,
-            }
-            return JSONResponse(answer, headers=headers)
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, result.table.schema) as stream:
-            stream.write_table(result.table)
-        return Response(memoryview(sink.getvalue()), media_type=ARROW, headers=headers)
+        return answer(run_query(store, body.sql, body.params, limits), accept)
 
     return router
+
+
+def answer(result: Result, accept: str) -> Response:
+    headers = {"Stepwatch-Truncated": str(result.truncated).lower()}
+    if ARROW not in accept:
+        content = {
+            "columns": result.table.column_names,
+            "rows": plain_rows(result.table),
+            "truncated": result.truncated,
+        }
+        return JSONResponse(content, headers=headers)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, result.table.schema) as stream:
+        stream.write_table(result.table)
+    return Response(memoryview(sink.getvalue()), media_type=ARROW, headers=headers)

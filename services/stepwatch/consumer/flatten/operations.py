@@ -25,6 +25,7 @@ def operation_rows(operations: Level, origins: pa.Table) -> pa.Table:
         operation_id=operations["id"],
         operation=operations["name"],
         parent=blank_to_null(operations["parent"]),
+        source=blank_to_null(operations["source"]),
         started_at=times(operations, "started_at_micros"),
         ended_at=times(operations, "ended_at_micros"),
         **operations.columns("step", "duration_ms", *_SIZES),

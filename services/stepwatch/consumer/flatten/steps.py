@@ -1,6 +1,5 @@
 """Step messages into rows of `steps` and `step_memory`."""
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -50,7 +49,7 @@ def step_rows(steps: Level, keys: pa.Table, traced_ms: pa.Array | None = None) -
         .append_column(
             "traced_ms", pa.nulls(count, pa.float64()) if traced_ms is None else traced_ms
         )
-        .append_column("traced", pa.array(np.full(count, traced_ms is not None)))
+        .append_column("traced", pc.or_(steps["traced"], traced_ms is not None))
     )
 
 

@@ -87,20 +87,22 @@ class Heartbeat(_message.Message):
     def __init__(self, at_micros: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory")
+    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory", "traced")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_MICROS_FIELD_NUMBER: _ClassVar[int]
     DURATION_NANOS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TRACED_FIELD_NUMBER: _ClassVar[int]
     id: int
     number: int
     phase: Phase
     started_at_micros: int
     duration_nanos: int
     memory: _containers.RepeatedCompositeFieldContainer[Memory]
-    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ...) -> None: ...
+    traced: bool
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., traced: bool = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("allocator", "peak_bytes", "held_bytes", "limit_bytes", "method")
@@ -147,7 +149,7 @@ class Op(_message.Message):
     def __init__(self, device: _Optional[str] = ..., lane: _Optional[_Union[Lane, str]] = ..., node: _Optional[str] = ..., op_type: _Optional[str] = ..., start_nanos: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., allocated_bytes: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used")
+    __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used", "source")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +162,7 @@ class Operation(_message.Message):
     MEMORY_AFTER_FIELD_NUMBER: _ClassVar[int]
     MEMORY_DELTA_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     parent: str
@@ -172,4 +175,5 @@ class Operation(_message.Message):
     memory_after: int
     memory_delta: int
     gpu_memory_used: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., parent: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., step: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., ended_at_micros: _Optional[int] = ..., duration_ms: _Optional[float] = ..., memory_before: _Optional[int] = ..., memory_after: _Optional[int] = ..., memory_delta: _Optional[int] = ..., gpu_memory_used: _Optional[int] = ...) -> None: ...
+    source: str
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., parent: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., step: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., ended_at_micros: _Optional[int] = ..., duration_ms: _Optional[float] = ..., memory_before: _Optional[int] = ..., memory_after: _Optional[int] = ..., memory_delta: _Optional[int] = ..., gpu_memory_used: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...

@@ -7,7 +7,8 @@ from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.store.database import Store
+from stepwatch.alerts.episodes import Episodes
+from stepwatch.alerts.findings import Finding, Key
 
 _CLAIM = """
     WITH known AS (SELECT job, run, fired_at FROM alerts WHERE rule = 'non_finite')
@@ -20,26 +21,28 @@ _BAD = """
     ORDER BY watched_at, inf_count IS NULL"""
 _GRAPH = "SELECT node, op_type, inputs FROM graph_nodes WHERE job = ? AND run = ? AND worker = ?"
 _SOURCE = "SELECT file, line, code FROM op_sources WHERE job = ? AND run = ? AND node = ?"
-_FORGET = "DELETE FROM alerts WHERE job = ? AND run = ? AND rule = 'non_finite'"
-_FIRE = """
-    INSERT INTO alerts (job, run, worker, phase, rule, state, fired_at, fired_step, onset_step,
-                        summary)
-    VALUES ($job, $run, $worker, $phase, 'non_finite', 'firing', $at, $step, $step, $summary)"""
+_FIRST_BAD = """
+    SELECT min(started_at) FROM debug_tensors
+    WHERE job = ? AND run = ? AND (nan_count > 0 OR inf_count > 0)"""
 
 # TensorFlow replaces the placeholder `x` by such a node when it is fed.
 _FEED = re.compile(r"_arg_(.+)_\d+_\d+")
 
 
-def evaluate_non_finite(store: Store) -> None:
-    """One alert per run. It is revised when the rest of its step, its graph or its sources come."""
-    with store.transaction() as db:
-        runs = db.execute(_CLAIM).fetchall()
-        db.execute("DELETE FROM internal.stale_debug")
-        for job, run, at in runs:
-            _explain(db, job, run, at)
+def claim_runs(db: DuckDBPyConnection) -> list[tuple[str, str, datetime]]:
+    """The runs with news, each with the start of its first bad step."""
+    runs = db.execute(_CLAIM).fetchall()
+    db.execute("DELETE FROM internal.stale_debug")
+    return runs
 
 
-def _explain(db: DuckDBPyConnection, job: str, run: str, at: datetime) -> None:
+def find_first_bad(db: DuckDBPyConnection, job: str, run: str) -> datetime | None:
+    first: datetime | None = db.execute(_FIRST_BAD, [job, run]).fetchall()[0][0]
+    return first
+
+
+def revise(db: DuckDBPyConnection, episodes: Episodes, job: str, run: str, at: datetime) -> None:
+    """One alert per run. It is rewritten as the rest of its step, graph and sources come."""
     key = {"job": job, "run": run, "at": at}
     bad = db.execute(_BAD, key).fetchall()
     if not bad:
@@ -64,8 +67,10 @@ def _explain(db: DuckDBPyConnection, job: str, run: str, at: datetime) -> None:
         summary += f" It comes from {file}:{line}" + (f": {code}" if code else ".")
     else:
         summary += " No traceback was sent for it."
-    db.execute(_FORGET, [job, run])
-    db.execute(_FIRE, {**key, "worker": worker, "phase": phase, "step": step, "summary": summary})
+    for old in [k for k in episodes.open if (k.job, k.run, k.rule) == (job, run, "non_finite")]:
+        episodes.forget(old)
+    about = Key(job, run, worker, phase, None, "non_finite")
+    episodes.apply(Finding(about, "firing", at.timestamp(), step, summary, {"onset_step": step}))
 
 
 def find_first(bad: Sequence[str], graph: Iterable[tuple[str, Sequence[str]]]) -> str:

@@ -1,0 +1,98 @@
+"""The `[alerts]` part of stepwatch.toml."""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Rule(_Section):
+    enabled: bool = True
+
+
+class MemoryGrowth(_Rule):
+    least_bytes: int = Field(0, ge=0, description="Growth that totals less than this is ignored.")
+
+
+class MemoryLimit(_Rule):
+    fraction: float = Field(0.9, gt=0, le=1, description="Fires at this share of the limit.")
+
+
+class MemoryRegression(_Rule):
+    ratio: float = Field(1.15, gt=1, description="Fires at this many times the earlier peak.")
+    runs: int = Field(5, ge=1, description="How many earlier runs to compare with.")
+
+
+class LatencyRegression(_Rule):
+    ratio: float = Field(1.5, gt=1, description="Fires at this many times the usual step time.")
+
+
+class Straggler(_Rule):
+    ratio: float = Field(1.5, gt=1, description="Fires at this many times the other workers' time.")
+
+
+class Stalled(_Rule):
+    seconds: float = Field(600, gt=0, description="Fires after this long without a step.")
+
+
+class NonFinite(_Rule):
+    pass
+
+
+class Rules(_Section):
+    memory_growth: MemoryGrowth = MemoryGrowth.model_validate({})
+    memory_limit: MemoryLimit = MemoryLimit.model_validate({})
+    memory_regression: MemoryRegression = MemoryRegression.model_validate({})
+    latency_regression: LatencyRegression = LatencyRegression.model_validate({})
+    straggler: Straggler = Straggler.model_validate({})
+    stalled: Stalled = Stalled.model_validate({})
+    non_finite: NonFinite = NonFinite()
+
+
+class SqlRule(_Section):
+    name: str = Field(pattern=r"^[A-Za-z][\w-]{0,63}$")
+    sql: str
+    for_seconds: float = Field(0, ge=0)
+
+
+class Receiver(_Section):
+    type: Literal["webhook", "alertmanager", "apprise"]
+    url: str = Field(min_length=1, repr=False)
+    jobs: tuple[str, ...] = ("*",)
+
+
+class AlertSettings(Rules):
+    jobs: dict[str, dict[str, dict[str, Any]]] = {}
+    sql: tuple[SqlRule, ...] = ()
+    notify: tuple[Receiver, ...] = ()
+    group_seconds: float = Field(10, ge=0)
+
+    def for_job(self, job: str) -> Rules:
+        """The rules, with the overrides of every pattern that matches, the last one on top."""
+        matching = [p for p in self.jobs if p == job or fnmatchcase(job, p)]
+        return self._overridden(matching) if matching else self
+
+    def _overridden(self, patterns: list[str]) -> Rules:
+        values = self.model_dump(include=set(Rules.model_fields))
+        for pattern in patterns:
+            for rule, changes in self.jobs[pattern].items():
+                values[rule] = values.get(rule, {}) | changes
+        return Rules.model_validate(values)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for pattern in self.jobs:
+            try:
+                self._overridden([pattern])
+            except ValidationError as error:
+                first = error.errors()[0]
+                place = ".".join(map(str, ("jobs", pattern, *first["loc"])))
+                raise ValueError(f"{place}: {first['msg']}") from error
+        names = [*Rules.model_fields, "rule_failed", *(rule.name for rule in self.sql)]
+        if len(set(names)) < len(names):
+            raise ValueError("two rules have the same name")
+        return self

@@ -1,0 +1,183 @@
+"""Runs the rules over series and records what they find. Live passes and backtests share it."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import duckdb
+import numpy as np
+from duckdb import DuckDBPyConnection
+
+from stepwatch.alert_settings import AlertSettings, Rules
+from stepwatch.alerts import cause
+from stepwatch.alerts.episodes import Episodes
+from stepwatch.alerts.findings import Finding, Key, Points, Watch, as_time
+from stepwatch.alerts.rules import memory_level
+from stepwatch.alerts.rules.latency import Block, Blocks, LatencyWatch, Peers
+from stepwatch.alerts.rules.memory_growth import GrowthWatch
+from stepwatch.alerts.series import Series
+from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.store.database import first_line
+
+log = logging.getLogger(__name__)
+
+# A cause takes several queries. When a whole fleet leaks, the rest get theirs in later passes.
+_CAUSES_AT_ONCE = 50
+
+
+@dataclass
+class _Followed:
+    watches: dict[str, Watch]
+    blocks: Blocks | None
+    last_seconds: float = -np.inf
+
+
+class Judge:
+    """Keeps each series' state between calls, so a pass reads only new steps."""
+
+    def __init__(self, settings: AlertSettings, only_rule: str | None = None) -> None:
+        self.rules_for: Callable[[str], Rules] = lru_cache(4096)(settings.for_job)
+        self.failures: dict[str, str] = {}
+        self._only_rule = only_rule
+        self._followed: dict[Series, dict[str | None, _Followed]] = {}
+        self._peers: dict[tuple[str, str, str], Peers] = {}
+        self._earlier: dict[tuple[str, str], memory_level.EarlierPeaks] = {}
+
+    def follows(self, series: Series) -> bool:
+        return series in self._followed
+
+    def is_on(self, job: str, rule: str) -> bool:
+        return self._only_rule in (None, rule) and getattr(self.rules_for(job), rule).enabled
+
+    def unfollow(self, idle: Iterable[Series]) -> None:
+        for series in idle:
+            self._followed.pop(series, None)
+        runs = {series[:2] for series in self._followed}
+        self._peers = {key: peers for key, peers in self._peers.items() if key[:2] in runs}
+        self._earlier = {key: peaks for key, peaks in self._earlier.items() if key in runs}
+
+    @contextmanager
+    def guarded(self, rule: str) -> Iterator[None]:
+        """A rule's failure is noted, and stops no other. The store's own failures pass through."""
+        try:
+            yield
+        except (duckdb.Error, UnavailableError):
+            raise
+        except Exception as error:
+            if rule not in self.failures and not isinstance(error, BadInputError):
+                log.exception("a fault in Stepwatch, in the rule %s", rule)
+            self.failures.setdefault(rule, first_line(error) or repr(error))
+
+    def find(
+        self,
+        db: DuckDBPyConnection,
+        episodes: Episodes,
+        arrivals: Iterable[tuple[Series, str | None, Points, float]],
+    ) -> list[Finding]:
+        """Each arrival ends with the time before which an earlier process judged its points.
+
+        A point that comes after a later one is not judged.
+        """
+        findings: list[Finding] = []
+        blocks: list[tuple[Block, Key]] = []
+        for series, allocator, points, judged_until in arrivals:
+            followed = self._followed.setdefault(series, {}).get(allocator)
+            if followed is None:
+                history = points.cut(0, int(np.searchsorted(points.seconds, judged_until)))
+                followed = self._follow(db, episodes, series, allocator, history)
+                self._followed[series][allocator] = followed
+            if points.seconds[0] <= followed.last_seconds:
+                points = points.cut(
+                    int(points.seconds.searchsorted(followed.last_seconds, "right"))
+                )
+            if not len(points.seconds):
+                continue
+            followed.last_seconds = points.seconds[-1]
+            for rule, watch in followed.watches.items():
+                with self.guarded(rule):
+                    findings += watch.feed(points)
+            if followed.blocks is not None:
+                key = Key(*series, None, "straggler")
+                blocks += [(block, key) for block in followed.blocks.add(points)]
+        with self.guarded("straggler"):
+            for block, key in sorted(blocks, key=lambda item: (item[0].seconds, item[1].worker)):
+                findings += self._peers_of(key).judge(key, block, episodes.is_firing(key))
+        return findings
+
+    def record(self, db: DuckDBPyConnection, episodes: Episodes, findings: list[Finding]) -> None:
+        """In time order, so that each explanation knows only what had happened by then."""
+        evidence = lru_cache(None)(lambda job, run: cause.has_evidence(db, job, run))
+        searches = 0
+        for finding in sorted(findings, key=lambda finding: finding.seconds):
+            key = finding.key
+            if key.rule == "memory_growth" and finding.state != "quiet":
+                found = episodes.open[key].cause if key in episodes.open else None
+                if not evidence(key.job, key.run):
+                    found = cause.NO_EVIDENCE
+                elif finding.state == "firing" and found in (None, cause.NO_EVIDENCE):
+                    found, searches = None, searches + 1
+                    if searches <= _CAUSES_AT_ONCE:
+                        growth = finding.figures["onset_step"], finding.figures["bytes_per_step"]
+                        found = cause.find_cause(db, key, *growth, as_time(finding.seconds))
+                finding = _explained(finding, episodes.count_others(key), found)
+            episodes.apply(finding)
+
+    def _peers_of(self, key: Key) -> Peers:
+        group = (key.job, key.run, key.phase or "")
+        if group not in self._peers:
+            self._peers[group] = Peers(self.rules_for(key.job).straggler.ratio)
+        return self._peers[group]
+
+    def _follow(
+        self,
+        db: DuckDBPyConnection,
+        episodes: Episodes,
+        series: Series,
+        allocator: str | None,
+        history: Points,
+    ) -> _Followed:
+        watches = {}
+        memory_rules = ("memory_growth", "memory_limit", "memory_regression")
+        for rule in memory_rules if allocator else ("latency_regression",):
+            if self.is_on(series.job, rule):
+                key = Key(*series, allocator, rule)
+                fired_at = episodes.open[key].fired_at if key in episodes.open else None
+                fired = fired_at.timestamp() if fired_at and len(history.seconds) else None
+                with self.guarded(rule):
+                    if watch := self._make_watch(db, key, fired):
+                        if len(history.seconds):
+                            watch.prime(history)
+                        watches[rule] = watch
+        blocks = Blocks() if allocator is None and self.is_on(series.job, "straggler") else None
+        if blocks is not None:
+            blocks.add(history)
+        return _Followed(watches, blocks, history.seconds[-1] if len(history.seconds) else -np.inf)
+
+    def _make_watch(self, db: DuckDBPyConnection, key: Key, fired: float | None) -> Watch | None:
+        rules = self.rules_for(key.job)
+        if key.rule == "memory_growth":
+            return GrowthWatch(key, rules.memory_growth, fired is not None)
+        if key.rule == "latency_regression":
+            return LatencyWatch(key, rules.latency_regression.ratio, fired)
+        # The heap is part of the host's memory, and its untouched pages count against no limit.
+        if key.allocator == "heap":
+            return None
+        if key.rule == "memory_limit":
+            return memory_level.LimitWatch(key, rules.memory_limit, fired is not None)
+        run = (key.job, key.run)
+        if run not in self._earlier:
+            count = rules.memory_regression.runs
+            self._earlier[run] = memory_level.read_earlier_peaks(db, *run, count)
+        earlier = self._earlier[run].get((key.phase or "", key.allocator or ""))
+        return earlier and memory_level.RegressionWatch(key, rules.memory_regression, earlier)
+
+
+def _explained(finding: Finding, others: int, found: str | None) -> Finding:
+    sharing = f"{others} other worker(s) share it." if others else "No other worker shows it."
+    return replace(
+        finding,
+        summary=" ".join(filter(None, (finding.summary, sharing, found))),
+        figures={**finding.figures, "other_workers": others, "cause": found},
+    )

@@ -1,0 +1,1 @@
+"""Each rule turns steps into findings, in order, and never looks ahead."""

@@ -1,0 +1,71 @@
+"""`memory_growth`: the detector's verdicts, with a forecast and in words."""
+
+import math
+from typing import Any
+
+from stepwatch.alert_settings import MemoryGrowth
+from stepwatch.alerts.findings import Finding, Key, Points, as_time
+from stepwatch.alerts.growth.tracker import Growth, GrowthTracker, Look
+from stepwatch.units import format_bytes, format_seconds
+from stepwatch.wire.times import WALL_CLOCK_MICROS
+
+
+class GrowthWatch:
+    def __init__(self, key: Key, rule: MemoryGrowth, firing: bool) -> None:
+        self._key = key
+        self._rule = rule
+        self._tracker = GrowthTracker(firing)
+
+    def prime(self, points: Points) -> None:
+        self._tracker.prime(points.steps, points.seconds, points.values, points.helds)
+
+    def feed(self, points: Points) -> list[Finding]:
+        looks = self._tracker.feed(points.steps, points.seconds, points.values, points.helds)
+        return [self._finding(look, _limit_at(points, look.seconds)) for look in looks]
+
+    def _finding(self, look: Look, limit_bytes: float) -> Finding:
+        growth = look.growth
+        if growth is None:
+            return Finding(self._key, "quiet", look.seconds, look.step)
+        # An import without times gets made-up ones, from before any real clock's.
+        rate = growth.bytes_per_second if look.seconds * 1e6 >= WALL_CLOCK_MICROS else None
+        figures: dict[str, Any] = {
+            "onset_step": growth.onset_step,
+            "bytes_per_step": growth.bytes_per_step,
+            "bytes_per_hour": rate and rate * 3600,
+        }
+        summary = (
+            f"{self._key.allocator} memory ({growth.measure}) has grown by "
+            f"{format_bytes(growth.bytes_per_step)} a step"
+            + (f", {format_bytes(rate * 3600)} an hour," if rate else "")
+            + f" since step {growth.onset_step}. "
+            + f"It now peaks at {format_bytes(growth.level_bytes)}. "
+            + _forecast(growth, rate, limit_bytes, look.seconds, figures)
+        )
+        state = look.state if growth.grown_bytes >= self._rule.least_bytes else "pending"
+        return Finding(self._key, state, look.seconds, look.step, summary, figures)
+
+
+def _limit_at(points: Points, seconds: float) -> float:
+    """The last limit known by then, or NaN."""
+    known = points.limits[(points.seconds <= seconds) & (points.limits > 0)]
+    return float(known[-1]) if len(known) else math.nan
+
+
+def _forecast(
+    growth: Growth, rate: float | None, limit: float, now: float, figures: dict[str, Any]
+) -> str:
+    if math.isnan(limit) or growth.bytes_per_step <= 0:
+        return "Its limit is unknown."
+    room = max(limit - growth.level_bytes, 0)
+    reach = f"It reaches its limit of {format_bytes(limit)} in about"
+    if not rate or rate <= 0:
+        return f"{reach} {room / growth.bytes_per_step:,.0f} steps."
+    shares = (1, growth.fastest_share, max(growth.slowest_share, 0.01))
+    likely, soonest, latest = (room / (rate * share) for share in shares)
+    figures["limit_at"] = as_time(now + likely)
+    figures["limit_earliest_at"] = as_time(now + soonest)
+    figures["limit_latest_at"] = as_time(now + latest)
+    return (
+        f"{reach} {format_seconds(likely)} ({format_seconds(soonest)} to {format_seconds(latest)})."
+    )

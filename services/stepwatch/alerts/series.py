@@ -1,0 +1,59 @@
+"""Reads series from the store, as arrays."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+
+from stepwatch.alerts.findings import Points
+
+_READ = """
+    SELECT number, {allocator} AS allocator, epoch(started_at), step::DOUBLE, {values}
+    FROM {table} JOIN wanted USING (job, run, worker, phase)
+    WHERE started_at >= $earliest AND started_at >= since
+    ORDER BY number, allocator, started_at, step"""
+_MEMORY = _READ.format(
+    table="step_memory",
+    allocator="allocator",
+    values="peak_bytes::DOUBLE, held_bytes::DOUBLE, limit_bytes::DOUBLE",
+)
+_LATENCY = _READ.format(
+    table="steps",
+    allocator="''",
+    values="CASE WHEN NOT traced THEN duration_ms END, duration_ms, NULL::DOUBLE",
+)
+
+
+class Series(NamedTuple):
+    job: str
+    run: str
+    worker: str
+    phase: str
+
+
+def read_points(
+    db: DuckDBPyConnection, wanted: Sequence[tuple[Series, datetime]]
+) -> Iterator[tuple[Series, str | None, Points]]:
+    """Each series from its own time on: once per allocator, and with None for its latency."""
+    if not wanted:
+        return
+    names = zip(*(series for series, _ in wanted), strict=True)
+    columns = {
+        name: pa.array(c, pa.string()) for name, c in zip(Series._fields, names, strict=True)
+    }
+    since = [moment for _, moment in wanted]
+    db.register("wanted", pa.table({**columns, "since": since, "number": np.arange(len(wanted))}))
+    for query in (_MEMORY, _LATENCY):
+        table = db.sql(query, params={"earliest": min(since)}).to_arrow_table()
+        if not table.num_rows:
+            continue
+        numbers = table[0].to_numpy()
+        allocators = table[1].combine_chunks().dictionary_encode()
+        codes, texts = allocators.indices.to_numpy(), allocators.dictionary.to_pylist()
+        points = Points(*(column.to_numpy() for column in table.columns[2:]))
+        cuts = (np.flatnonzero((np.diff(numbers) != 0) | (np.diff(codes) != 0)) + 1).tolist()
+        for start, stop in zip([0, *cuts], [*cuts, len(numbers)], strict=True):
+            yield wanted[numbers[start]][0], texts[codes[start]] or None, points.cut(start, stop)

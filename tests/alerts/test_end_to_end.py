@@ -1,0 +1,86 @@
+import json
+import subprocess
+import time
+from datetime import datetime
+
+import pytest
+
+from tests.support.programs import wait_until
+from tests.support.receivers import Webhook
+
+LEAKY_JOB = """
+    import os, sys, time, psutil, stepwatch
+    import stepwatch.client.memory.host as host
+
+    # Tests may not be allowed to make a cgroup, so the job enforces its limit itself.
+    process = psutil.Process()
+    limit = process.memory_info().rss + (500 << 20)
+    host.find_limit_bytes = lambda root: limit
+    run, kept, start = stepwatch.init("<b>leaky</b>"), [], time.monotonic()
+    while process.memory_info().rss < limit:
+        with run.step():
+            with run.operation("forward"):
+                batch = bytes([len(kept) % 255 + 1]) * (256 << 10)
+                del batch
+            with run.operation("remember"):
+                kept.append(b"x" * (256 << 10))
+        time.sleep(max(start + len(kept) * 0.01 - time.monotonic(), 0))
+    print(time.time(), flush=True)
+    os.kill(os.getpid(), 9)"""
+
+
+def test_webhook_warns_before_a_real_leak_reaches_its_limit(site, tmp_path):
+    with Webhook() as webhook:
+        (tmp_path / "stepwatch.toml").write_text(
+            "alert_seconds = 0.5\n"
+            "alerts.group_seconds = 0.5\n"
+            f"alerts.notify = [{{ type = 'webhook', url = '{webhook.url}' }}]"
+        )
+        server = site.start()
+        job = site.job(LEAKY_JOB, env={"STEPWATCH_URL": server.url}, stdout=subprocess.PIPE)
+        message = wait_until(lambda: webhook.messages)[0]
+        warned_at = time.time()
+        died_at = float(job.communicate()[0])
+        assert [m["rule"] for m in webhook.messages].count("memory_growth") == 1
+
+    assert (message["job"], message["rule"]) == ("<b>leaky</b>", "memory_growth")
+    alert = next(row for row in message["alerts"] if row["allocator"] == "host")
+    predicted = datetime.fromisoformat(alert["limit_at"]).timestamp()
+    print(f"warned {died_at - warned_at:.1f} s ahead; off by {predicted - died_at:.2f} s")
+    assert warned_at < died_at
+    assert predicted - warned_at == pytest.approx(died_at - warned_at, rel=0.2)
+    assert "The operation remember has kept" in alert["cause"]
+    assert alert["cause"].endswith(".py:15.")
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_old_import_pages_nobody_and_can_be_backtested_and_silenced(site, tmp_path, served):
+    rows = (f"{n},2020-01-01T00:{n // 60:02}:{n % 60:02}Z,{(1000 + n) << 20}" for n in range(900))
+    (tmp_path / "old.csv").write_text("\n".join(["step,started_at,peak_bytes", *rows]))
+
+    def listing(*arguments):
+        return json.loads(site.run(*arguments, "--format", "json").stdout)
+
+    with Webhook() as webhook:
+        (tmp_path / "stepwatch.toml").write_text(
+            "alerts.group_seconds = 0\n"
+            f"alerts.notify = [{{ type = 'webhook', url = '{webhook.url}' }}]"
+        )
+        server = served and site.start()
+        site.run("import", "old.csv", "--job", "j")
+        [alert] = listing("alerts")
+        assert (alert["rule"], alert["state"], alert["run"]) == ("memory_growth", "firing", "old")
+        assert listing("backtest", "--job", "j", "--rule", "memory_growth") == [alert]
+        assert "no rule named x" in site.run("backtest", "--rule", "x", status=1).stderr
+
+        [silence] = listing("silence", "--job", "j*", "--for", "1h30m")
+        assert listing("silence") == [silence]
+        assert "firing (silenced)" in site.run("alerts").stdout
+        site.run("silence", "--end", silence["id"])
+        assert listing("silence") == []
+        site.run("silence", "--job", "j", "--for", "soon", status=2)
+
+        if server:
+            server.stop()
+        site.run("consumer", "--drain")
+        assert site.sql("FROM notifications") == webhook.messages == []
