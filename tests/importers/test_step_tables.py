@@ -64,6 +64,12 @@ def test_rows_become_steps_and_an_empty_cell_stays_unknown():
 EXPORTS = {
     "semicolons": CSV.replace(",", ";"),
     "decimal commas": CSV.replace(",", ";").replace(".", ","),
+    "thousands spaces": CSV.replace(",", ";")
+    .replace(".", ",")
+    .replace("317947904", "317 947 904")
+    .replace("317000000", "317 000 000")
+    .replace("320114688", "320\u00a0114\u00a0688"),
+    "typed keywords": f"allocator,phase,{HEADER}Host.,Train.,{FIRST}\uff48ost,\uff54rain,{SECOND}",
     "tabs": CSV.replace(",", "\t"),
     "spaces": "# " + CSV.replace(",", "   "),
     "padding": CSV.replace(",", " , "),
@@ -253,6 +259,11 @@ def test_exported_operation_metrics_give_the_same_record(content):
     assert (piece.topic, operation.name) == (TOPIC_OPERATIONS, "café")
     assert operation.ended_at_micros == 1_800_000_000_004_500
     assert piece == next(pieces(OPERATION))
+
+
+def test_operation_phase_is_read_however_it_was_typed():
+    [piece] = pieces(OPERATION.replace("{", '{"phase": "\uff29nfer.", '))
+    assert piece.payload.operations[0].phase == PHASE_INFER
 
 
 def test_import_stores_each_step_once_and_nothing_of_a_bad_file(site):

@@ -1,5 +1,6 @@
 """The `import` command."""
 
+import gc
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -75,6 +76,8 @@ def _publish(files: list[Path], labels: Labels, publisher: Publisher) -> tuple[l
     from rich.console import Console
     from rich.progress import track
 
+    # A long table is millions of live objects, which the default would scan again and again.
+    gc.set_threshold(200_000)
     sealer = Sealer()
     positions: list[Position] = []
     failures = 0

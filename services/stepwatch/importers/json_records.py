@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -17,6 +18,11 @@ _HEAD_CHARACTERS = 1 << 20
 def plain_name(name: str) -> str:
     """`Peak Bytes`, `peakBytes` and `peak_bytes` are one name."""
     return _NOT_PLAIN.sub("", name).lower()
+
+
+def keyword(value: str) -> str:
+    """A value from a fixed set, such as a phase, however it was typed."""
+    return unicodedata.normalize("NFKC", value).strip().rstrip(".").lower()
 
 
 def read_records(text: str) -> Iterator[tuple[int, Any]]:

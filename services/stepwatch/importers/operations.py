@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.json_records import plain_name, read_records
+from stepwatch.importers.json_records import keyword, plain_name, read_records
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.phase import parse_phase
@@ -65,7 +65,7 @@ def _operation(record: Any, phase: Phase | None) -> Operation:
         raise BadInputError("duration_ms is too long to be a time")
     return Operation(
         name=name,
-        phase=parse_phase(str(fields["phase"])) if fields.get("phase") else phase,
+        phase=parse_phase(keyword(str(fields["phase"]))) if fields.get("phase") else phase,
         started_at_micros=round(start * 1000),
         ended_at_micros=round(end * 1000),
         duration_ms=end - start if duration is None else duration,

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from stepwatch.errors import BadInputError
+from stepwatch.importers.json_records import keyword
 from stepwatch.importers.table import Table
 from stepwatch.importers.table_numbers import read_numbers, read_whole_numbers
 from stepwatch.importers.table_times import YEAR_2000_MICROS, read_times
@@ -109,13 +110,13 @@ def _name(column: str, cell: str) -> str:
     # pandas writes ranks as 1.0 once a column has a gap.
     if column == "worker" and (whole := _WHOLE_WITH_POINT.fullmatch(name)):
         return whole[1]
-    if column == "allocator" and re.fullmatch(r"host|heap|cuda:[0-9]+", name.lower()):
-        return name.lower()
+    if column == "allocator" and re.fullmatch(r"host|heap|cuda:[0-9]+", keyword(name)):
+        return keyword(name)
     return name
 
 
 def _phase(cell: str) -> Phase:
-    return parse_phase(unicodedata.normalize("NFKC", cell[:60]).rstrip("."))
+    return parse_phase(keyword(cell[:60]))
 
 
 class _Worker:

@@ -19,6 +19,7 @@ _UNITS = {
     "bytes": re.compile(r"\s*(B|[Bb]ytes?)$"),
 }
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LONG = re.compile(r"[0-9]{5,}|[0-9]{1,3}(?:[ '\u2019_][0-9]{3})+")
 _SPELLINGS = {
     mark: re.compile(
         rf"[+-]?(?:[0-9]*|[1-9][0-9]{{0,2}}([{other} '\u2019_])(?:[0-9]{{2,3}}\1)*[0-9]{{3}})"
@@ -37,6 +38,11 @@ def is_missing(cell: str) -> bool:
 
 def read_whole_numbers(table: Table, column: str) -> list[int | None]:
     """Counts of steps or bytes. A column that the table lacks is all None."""
+    cells = table.columns.get(column)
+    if cells is None:
+        return [None] * len(table.lines)
+    if all(map(str.isdecimal, cells)) and max(map(len, cells)) < 19:
+        return list(map(int, cells))
     wholes: list[int | None] = []
     for row, number in enumerate(read_numbers(table, column, below=1 << 63)):
         if isinstance(number, Decimal):
@@ -133,7 +139,7 @@ def _decimal_mark(table: Table, column: str, cells: list[str]) -> str:
             return _OTHER_MARK[mark]
     elif len(elsewhere) == 1:
         return elsewhere.pop()
-    elif mark != table.separator and _has_ungrouped_number(others):
+    elif mark != table.separator and _groups_without_marks(others):
         return mark
     raise table.refusal(
         column,
@@ -143,5 +149,6 @@ def _decimal_mark(table: Table, column: str, cells: list[str]) -> str:
     )
 
 
-def _has_ungrouped_number(columns: list[list[str]]) -> bool:
-    return any(len(cell) > 4 and cell.isdecimal() for cells in columns for cell in cells)
+def _groups_without_marks(columns: list[list[str]]) -> bool:
+    """Whether a long number shows that neither points nor commas separate thousands here."""
+    return any(_LONG.fullmatch(cell) for cells in columns for cell in cells)
