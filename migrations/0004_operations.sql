@@ -14,5 +14,6 @@ CREATE TABLE operations (
     memory_before BIGINT,
     memory_after BIGINT,
     memory_delta BIGINT,
-    gpu_memory_used BIGINT
+    gpu_memory_used BIGINT,
+    heap_delta BIGINT
 );

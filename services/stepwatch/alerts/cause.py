@@ -10,12 +10,14 @@ from stepwatch.units import format_bytes
 
 # A suspect is named only if it accounts for this much of the growth.
 _LEAST_SHARE = 0.3
-_WORKER = "job = $job AND run = $run AND worker = $worker AND started_at <= $now AND step >= $onset"
 
-_TRACES = f"""
+_TRACES = """
     SELECT arg_min(trace_id, started_at), arg_max(trace_id, started_at),
            min(started_at), max(started_at), max(step) - min(step)
-    FROM internal.traces WHERE {_WORKER} AND phase = $phase HAVING max(step) > min(step)"""
+    FROM internal.traces
+    WHERE job = $job AND run = $run AND worker = $worker AND phase = $phase
+      AND started_at <= $now AND step >= $onset
+    HAVING max(step) > min(step)"""
 
 _GROWN_NODE = """
     WITH sizes AS (
@@ -29,23 +31,31 @@ _GROWN_NODE = """
     FROM (FROM sizes ORDER BY grown DESC, node LIMIT 1)
     LEFT JOIN (FROM op_sources WHERE job = $job AND run = $run) USING (node)"""
 
-# What each operation keeps, less what the operations inside it keep. A producer that sends 0 for
-# memory_before has no usable delta. One call can be a cache filling, so its largest is left out.
-_KEEPING_OPERATION = f"""
+# What each operation keeps per step, less what those inside it keep. A producer that sends 0 for
+# memory_before has no usable delta. One call can be a cache filling, so the largest is left out.
+_KEEPING_OPERATIONS = """
     WITH calls AS (
-        FROM operations
-        WHERE {_WORKER.replace("step >= $onset", "(step >= $onset OR step IS NULL)")}
-          AND started_at >= $now - INTERVAL 1 HOUR AND memory_before > 0
+        SELECT *, {delta} AS delta FROM operations
+        WHERE job = $job AND run = $run AND worker = $worker AND memory_before > 0
+          AND started_at BETWEEN $now - INTERVAL 1 HOUR AND $now AND coalesce(step >= $onset, true)
     ),
     kept AS (
-        SELECT operation, any_value(source) AS source, count(*) AS calls,
-               sum(memory_delta) - max(memory_delta) AS bytes
-        FROM calls GROUP BY operation
+        SELECT operation, parent, any_value(source) AS source,
+               (sum(delta) - max(delta)) / nullif(count(delta) - 1, 0) * count(*) AS bytes
+        FROM calls GROUP BY operation, parent
     ),
-    inner_kept AS (SELECT parent AS operation, sum(memory_delta) AS bytes FROM calls GROUP BY 1)
-    SELECT operation, source, calls, kept.bytes - coalesce(inner_kept.bytes, 0) AS own,
-           (SELECT coalesce(max(step) - min(step) + 1, count_if(parent IS NULL)) FROM calls)
-    FROM kept LEFT JOIN inner_kept USING (operation) ORDER BY own DESC LIMIT 1"""
+    inside AS (SELECT parent AS operation, sum(bytes) AS inner_bytes FROM kept GROUP BY 1),
+    steps AS (SELECT coalesce(max(step) - min(step) + 1, count_if(parent IS NULL)) AS n FROM calls)
+    SELECT operation, any_value(source),
+           (sum(bytes) - coalesce(any_value(inner_bytes), 0)) / nullif(any_value(n), 0) AS rate
+    FROM kept LEFT JOIN inside USING (operation), steps
+    GROUP BY operation HAVING rate > 0"""
+# Resident memory rises in whichever operation first touches a page, which may not be the one that
+# keeps it. So the heap's count is asked first.
+_DELTAS = {
+    "heap_delta": "The operation {name} keeps {size} a step",
+    "memory_delta": "Resident memory rises by {size} a step during the operation {name}",
+}
 
 _HAS_EVIDENCE = """
     SELECT EXISTS (FROM internal.traces WHERE job = $job AND run = $run)
@@ -63,10 +73,11 @@ def find_cause(
     db: DuckDBPyConnection, key: Key, onset_step: int, bytes_per_step: float, now: datetime
 ) -> str:
     params = {"job": key.job, "run": key.run, "worker": key.worker, "now": now, "onset": onset_step}
-    enough = _LEAST_SHARE * bytes_per_step
+    if bytes_per_step <= 0:
+        return NO_SUSPECT
     return (
-        _from_traces(db, key, params, enough)
-        or (key.allocator in ("host", "heap") and _from_operations(db, params, enough))
+        _from_traces(db, key, params, _LEAST_SHARE * bytes_per_step)
+        or (key.allocator in ("host", "heap") and _from_operations(db, params, bytes_per_step))
         or NO_SUSPECT
     )
 
@@ -86,10 +97,13 @@ def _from_traces(db: DuckDBPyConnection, key: Key, params: dict[str, Any], enoug
     return ""
 
 
-def _from_operations(db: DuckDBPyConnection, params: dict[str, Any], enough: float) -> str:
-    for name, source, calls, kept, steps in db.execute(_KEEPING_OPERATION, params).fetchall():
-        if kept and steps and kept / steps >= enough:
-            return f"The operation {name} has kept {format_bytes(kept)} over {calls:,} calls" + (
-                f", at {source}." if source else "."
-            )
+def _from_operations(db: DuckDBPyConnection, params: dict[str, Any], bytes_per_step: float) -> str:
+    """One that keeps far more than the growth is only holding it for a later one to free."""
+    for delta, words in _DELTAS.items():
+        rows = db.execute(_KEEPING_OPERATIONS.format(delta=delta), params).fetchall()
+        fitting = [row for row in rows if _LEAST_SHARE <= row[2] / bytes_per_step <= 2]
+        if fitting:
+            name, source, rate = min(fitting, key=lambda row: abs(row[2] - bytes_per_step))
+            where = f", at {source}." if source else "."
+            return words.format(name=name, size=format_bytes(rate)) + where
     return ""

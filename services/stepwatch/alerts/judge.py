@@ -158,7 +158,7 @@ class Judge:
     def _make_watch(self, db: DuckDBPyConnection, key: Key, fired: float | None) -> Watch | None:
         rules = self.rules_for(key.job)
         if key.rule == "memory_growth":
-            return GrowthWatch(key, rules.memory_growth, fired is not None)
+            return GrowthWatch(key, rules.memory_growth, fired)
         if key.rule == "latency_regression":
             return LatencyWatch(key, rules.latency_regression.ratio, fired)
         # The heap is part of the host's memory, and its untouched pages count against no limit.

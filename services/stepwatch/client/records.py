@@ -70,6 +70,7 @@ class OperationRecord(NamedTuple):
     memory_before: int | None
     memory_after: int | None
     gpu_memory_used: int | None
+    heap_delta: int | None
     sample: list[Reading]
 
     def add_to(self, payload: Payload) -> None:
@@ -87,6 +88,7 @@ class OperationRecord(NamedTuple):
             memory_before=before,
             memory_after=after,
             memory_delta=None if before is None or after is None else after - before,
+            heap_delta=self.heap_delta,
             gpu_memory_used=self.gpu_memory_used,
         )
         if self.sample:

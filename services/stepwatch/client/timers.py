@@ -77,6 +77,7 @@ class _OpenOperation:
     step: StepIdentity | None
     memory: Start | None
     bytes_before: int | None
+    heap_before: int | None
     started_at_micros: int
     start_nanos: int
 
@@ -101,6 +102,7 @@ class OperationTimer:
             reporter.current_step(),
             memory,
             reporter.meter.host_bytes(),
+            reporter.meter.operation_heap.sample(),
             time.time_ns() // 1000,
             time.perf_counter_ns(),
         )
@@ -118,6 +120,7 @@ class OperationTimer:
             return
         reporter.operation.set(opened.parent)
         step, meter = opened.step, reporter.meter
+        heap_after = opened.heap_before and meter.operation_heap.read()
         sample = [] if opened.memory is None else meter.end(opened.memory)
         record = OperationRecord(
             reporter.book.next_id(),
@@ -131,6 +134,7 @@ class OperationTimer:
             opened.bytes_before,
             meter.host_bytes(),
             meter.accelerator_bytes(),
+            heap_after - opened.heap_before if heap_after and opened.heap_before else None,
             [] if reporter.steps_begun else sample,
         )
         reporter.sender.add_operation(record)

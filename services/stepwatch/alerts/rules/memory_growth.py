@@ -9,19 +9,34 @@ from stepwatch.alerts.growth.tracker import Growth, GrowthTracker, Look
 from stepwatch.units import format_bytes, format_seconds
 from stepwatch.wire.times import WALL_CLOCK_MICROS
 
+_REJUDGED_POINTS = 5_000
+
 
 class GrowthWatch:
-    def __init__(self, key: Key, rule: MemoryGrowth, firing: bool) -> None:
+    def __init__(self, key: Key, rule: MemoryGrowth, fired_seconds: float | None) -> None:
         self._key = key
         self._rule = rule
-        self._tracker = GrowthTracker(firing)
+        self._fired_seconds = fired_seconds
+        self._tracker = GrowthTracker(firing=fired_seconds is not None)
+        self._overdue: list[Finding] = []
 
     def prime(self, points: Points) -> None:
-        self._tracker.prime(points.steps, points.seconds, points.values, points.helds)
+        """An open alert's latest steps are judged again, or its progress toward resolving would be
+        lost at every restart."""
+        count = cut = len(points.seconds)
+        if self._fired_seconds is not None:
+            cut = max(
+                int(points.seconds.searchsorted(self._fired_seconds)), count - _REJUDGED_POINTS
+            )
+        old = points.cut(0, cut)
+        self._tracker.prime(old.steps, old.seconds, old.values, old.helds)
+        if cut < count:
+            self._overdue = [f for f in self.feed(points.cut(cut))[-1:] if f.state == "quiet"]
 
     def feed(self, points: Points) -> list[Finding]:
         looks = self._tracker.feed(points.steps, points.seconds, points.values, points.helds)
-        return [self._finding(look, _limit_at(points, look.seconds)) for look in looks]
+        overdue, self._overdue = self._overdue, []
+        return overdue + [self._finding(look, _limit_at(points, look.seconds)) for look in looks]
 
     def _finding(self, look: Look, limit_bytes: float) -> Finding:
         growth = look.growth

@@ -33,10 +33,12 @@ class HeapSampler:
 
     def sample(self) -> int | None:
         self._debt_nanos -= _NANOS_PER_STEP
-        if self._debt_nanos > 0 or not self._works:
-            return None
+        return self.read() if self._debt_nanos <= 0 and self._works else None
+
+    def read(self) -> int | None:
+        """For the second of a pair, after `sample` has given the first. It is paid off too."""
         start = time.perf_counter_ns()
         info = self._mallinfo()
-        self._debt_nanos = time.perf_counter_ns() - start
+        self._debt_nanos = max(self._debt_nanos, 0) + time.perf_counter_ns() - start
         # Zero means that another allocator, such as jemalloc, has taken malloc's place.
         return int(info.uordblks + info.hblkhd) or None

@@ -28,6 +28,7 @@ class Meter:
         self._searches = 0
         self._search_at = 0.0
         self.children = ChildSampler()
+        self.operation_heap = HeapSampler()
         self._samplers = (("heap", HeapSampler().sample), ("children", self.children.sample))
 
     def begin(self) -> Start:

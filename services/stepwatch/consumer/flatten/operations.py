@@ -28,7 +28,7 @@ def operation_rows(operations: Level, origins: pa.Table) -> pa.Table:
         source=blank_to_null(operations["source"]),
         started_at=times(operations, "started_at_micros"),
         ended_at=times(operations, "ended_at_micros"),
-        **operations.columns("step", "duration_ms", *_SIZES),
+        **operations.columns("step", "duration_ms", "heap_delta", *_SIZES),
     )
 
 

@@ -149,7 +149,7 @@ class Op(_message.Message):
     def __init__(self, device: _Optional[str] = ..., lane: _Optional[_Union[Lane, str]] = ..., node: _Optional[str] = ..., op_type: _Optional[str] = ..., start_nanos: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., allocated_bytes: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used", "source")
+    __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used", "source", "heap_delta")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +163,7 @@ class Operation(_message.Message):
     MEMORY_DELTA_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    HEAP_DELTA_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     parent: str
@@ -176,4 +177,5 @@ class Operation(_message.Message):
     memory_delta: int
     gpu_memory_used: int
     source: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., parent: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., step: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., ended_at_micros: _Optional[int] = ..., duration_ms: _Optional[float] = ..., memory_before: _Optional[int] = ..., memory_after: _Optional[int] = ..., memory_delta: _Optional[int] = ..., gpu_memory_used: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
+    heap_delta: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., parent: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., step: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., ended_at_micros: _Optional[int] = ..., duration_ms: _Optional[float] = ..., memory_before: _Optional[int] = ..., memory_after: _Optional[int] = ..., memory_delta: _Optional[int] = ..., gpu_memory_used: _Optional[int] = ..., source: _Optional[str] = ..., heap_delta: _Optional[int] = ...) -> None: ...
