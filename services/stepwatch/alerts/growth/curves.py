@@ -11,7 +11,7 @@ import numpy as np
 from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, Buckets, Floats
 
 LEAST_BYTES = 4 * 2**20
-LEAST_SHARE = 0.006
+LEAST_SHARE = 0.005
 # A line explains at most 0.75 of one rise in level, so the commonest harmless rise stops here.
 LEAST_STRAIGHTNESS = 0.78
 WINDOWS = (12, 16, 20, 25, 31, 38, 46, 55, 64)
@@ -57,18 +57,22 @@ _AGES = np.arange(DEPTH)[::-1, None]
 _INSIDE = (_AGES < _LENGTHS).astype(np.float64)
 _TREND = _INSIDE * ((_LENGTHS - 1) / 2 - _AGES)
 _TREND /= np.linalg.norm(_TREND, axis=0)
+_BEND = _TREND**2 - _INSIDE / _LENGTHS
+_BEND /= np.linalg.norm(_BEND, axis=0)
 _RISE_PER_TREND = 2 * _TREND[-1]
 # By the number of buckets kept. An envelope needs several of its own widths to show a trend.
 _USABLE = [
     (count >= _LENGTHS + _WIDTHS - 1) & (_LENGTHS >= 4 * _WIDTHS) for count in range(DEPTH + 1)
 ]
+# A short window of narrow curves is also a long window one scale down, where it is seen better.
+_NOT_SEEN_FINER = (_LENGTHS > DEPTH // MERGED) | (_WIDTHS >= MERGED)
 
 
 def least_growth_bytes(size_bytes: float) -> float:
     return max(LEAST_BYTES, LEAST_SHARE * size_bytes)
 
 
-def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
+def screen(buckets: Buckets, finest: bool) -> list[tuple[Curve, int]]:
     """For each window over which some curve rises enough and nearly straight, the best curve."""
     count = len(buckets)
     if count < WINDOWS[0]:
@@ -90,15 +94,17 @@ def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
     curves -= latest
     trend = curves @ _TREND
     rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
-    rising &= _USABLE[count]
+    rising &= _USABLE[count] if finest else _USABLE[count] & _NOT_SEEN_FINER
     if not rising.any():
         return []
     spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS
     straightness = rising * trend * trend / (spread + 1)
     if straightness.max() < LEAST_STRAIGHTNESS:
         return []
-    # An envelope is smooth by construction, so it has to be clearly straighter to be preferred.
-    doubt = np.where(straightness >= LEAST_STRAIGHTNESS, (1.001 - straightness) * _WIDTHS, np.inf)
+    # The cleanest curve is chosen, not the straightest, which may only hide its bend in noise.
+    # An envelope is smooth by construction, so it has to be clearly cleaner.
+    noise = 1.001 - straightness - (curves @ _BEND) ** 2 / (spread + 1)
+    doubt = np.where(straightness >= LEAST_STRAIGHTNESS, noise * _WIDTHS, np.inf)
     return [
         (_CURVES[row], WINDOWS[column])
         for column, row in enumerate(doubt.argmin(axis=0).tolist())

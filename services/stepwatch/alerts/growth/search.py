@@ -5,18 +5,38 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwatch.alerts.growth.curves import Curve, least_growth_bytes, screen
-from stepwatch.alerts.growth.history import Floats, History
+from stepwatch.alerts.growth.history import (
+    BUCKET_POINTS,
+    HIGH,
+    LOW,
+    MEAN,
+    MERGED,
+    Buckets,
+    Floats,
+    History,
+)
 from stepwatch.alerts.growth.shapes import Fit, fit_shapes
 
 WARM_UP_STEPS = 125
 LEAST_AGE_STEPS = 250
 LEAST_SPAN_STEPS = 175
+# Teeth and a rise in level can line up for a tooth or two, so a curve with teeth needs longer.
+LEAST_TOOTHED_SPAN_STEPS = 240
 SUSPECT_SPAN_STEPS = 100
+# Sampling this sparse can beat against a sawtooth, and so draw one tooth over many points.
+SPARSE_STRIDE_STEPS = 20
+SPARSE_SPAN_POINTS = 150
+SPARSE_SPAN_STEPS = 20_000
+
 SUSPECT_EVIDENCE = 1.0
-EVIDENCE_AGAINST_TWO_RISES = 8.0
-EVIDENCE_AGAINST_SETTLING = 4.0
-EVIDENCE_WHEN_SLOWING = 14.0
-EVIDENCE_FOR_THREE_STAIRS = 30.0
+# By the number of stairs. Three can be chance: a warm-up and two rises, or three record batches.
+EVIDENCE_AGAINST_TWO_RISES = {0: 4.0, 3: 40.0}
+EVIDENCE_FOR_MANY_STAIRS = 18.0
+# A cache begins with a steep rise, so a rise that is gentle or new needs less proof.
+EVIDENCE_WHEN_UNLIKE_A_CACHE = 2.5
+EVIDENCE_AGAINST_SETTLING = 6.0
+EVIDENCE_WHEN_SLOWING = 18.0
+GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +59,7 @@ def search(history: History, scales: int, began: float, settled: float) -> Findi
     findings = [
         finding
         for scale in range(scales)
-        for curve, window in screen(history.scales[scale])
+        for curve, window in screen(history.scales[scale], finest=scale == 0)
         if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
     ]
     confirmed = [finding for finding in findings if finding.strength >= 1]
@@ -79,39 +99,63 @@ def _examine(
     ):
         return None
 
-    past_positions, past = _read_past(history, scale, curve, start - 3 * (end - start), start)
+    span = end - start
+    covered = history.scales[scale].cut(-max(3, int(span / spacing) + 1))
+    past_positions, past = _read_past(history, scale, curve, start - 3 * span, start)
     warm = past[past_positions > began + WARM_UP_STEPS]
-    if len(warm) and sizes[-1] - np.sort(warm)[-1 - len(warm) // 10] < grown / 2:
+    if len(warm) and sizes[-1] - np.sort(warm)[-1 - len(warm) // 10] < 0.3 * grown:
         # Memory has been about this high before: a long tooth, a refill or a wander.
         return None
-    recent = past_positions > start - (end - start)
-    slowing = _was_faster(past_positions[recent], past[recent], rate)
-    strength = min(
-        _weigh(fit, slowing, warming=start < began + WARM_UP_STEPS),
-        _ripeness(end - start + spacing, LEAST_SPAN_STEPS),
-        _ripeness(end - began + spacing, LEAST_AGE_STEPS),
+    if _measure_envelope_rise(covered, curve.measure) < grown / 4:
+        # Buckets beat against a sawtooth of about their own length. Its extremes do not move.
+        return None
+
+    recent = past_positions > start - span
+    earlier = _measure_usual_slope(past_positions[recent], past[recent], least_steps=0.3 * span)
+    gentle = rate < GENTLE_SHARE_PER_STEP * sizes[-1]
+    strength = _weigh(fit, curve, None if earlier is None else earlier / rate, gentle)
+    least_span = _choose_least_span(
+        covered, curve, grown, spacing / (BUCKET_POINTS * MERGED**scale)
     )
+    ripeness = min((span + spacing) / least_span, (end - began + spacing) / LEAST_AGE_STEPS)
+    if ripeness < 1:
+        strength = min(strength, ripeness)
     return Finding(
         curve, scale, start, end, rate, fit.rate_error_share, fit.misfit, fit.stairs, strength
     )
 
 
-def _ripeness(steps: float, needed: float) -> float:
-    return np.inf if steps >= needed else steps / needed
+def _choose_least_span(covered: Buckets, curve: Curve, grown: float, stride: float) -> float:
+    if stride >= SPARSE_STRIDE_STEPS:
+        return min(SPARSE_SPAN_POINTS * stride, SPARSE_SPAN_STEPS)
+    means = covered.sizes[MEAN + curve.measure]
+    toothed = curve.width > 1 or (means[:-1] - means[1:]).max() > grown / 5
+    return LEAST_TOOTHED_SPAN_STEPS if toothed else LEAST_SPAN_STEPS
 
 
-def _weigh(fit: Fit, slowing: bool, warming: bool) -> float:
-    against_rises = EVIDENCE_AGAINST_TWO_RISES
-    if fit.stairs == 3:
-        if warming:
-            # A warm-up and two rises in level are three stairs too.
-            return 0.0
-        against_rises = EVIDENCE_FOR_THREE_STAIRS
-    against_settling = EVIDENCE_WHEN_SLOWING if slowing else EVIDENCE_AGAINST_SETTLING
+def _weigh(fit: Fit, curve: Curve, earlier_pace: float | None, gentle: bool) -> float:
+    """`earlier_pace` is the slope before the rise, as a share of the rise's own."""
+    against_rises = EVIDENCE_AGAINST_TWO_RISES.get(fit.stairs, EVIDENCE_FOR_MANY_STAIRS)
+    if curve.width > 1:
+        against_rises += EVIDENCE_AGAINST_TWO_RISES[0]
+    if earlier_pace is not None and earlier_pace > 1.4:
+        against_settling = EVIDENCE_WHEN_SLOWING
+    elif gentle or (earlier_pace is not None and earlier_pace < 0.3):
+        against_settling = EVIDENCE_WHEN_UNLIKE_A_CACHE
+    else:
+        against_settling = EVIDENCE_AGAINST_SETTLING
     return min(
         fit.evidence_against_two_rises / against_rises,
         fit.evidence_against_settling / against_settling,
     )
+
+
+def _measure_envelope_rise(buckets: Buckets, measure: int) -> float:
+    """How far the floor or the ceiling rose, from the first third to the last."""
+    third = len(buckets) // 3
+    lows, highs = buckets.sizes[LOW + measure], buckets.sizes[HIGH + measure]
+    floor = lows[-third:].min() - lows[:third].min()
+    return float(max(floor, highs[-third:].max() - highs[:third].max()))
 
 
 def _read_past(
@@ -123,6 +167,10 @@ def _read_past(
     return positions[inside], sizes[inside]
 
 
-def _was_faster(positions: Floats, sizes: Floats, bytes_per_step: float) -> bool:
-    """Whether the stretch before a rise was steeper, as it is on the tail of a filling cache."""
-    return len(sizes) >= 3 and fit_slope(positions, sizes) > 1.15 * bytes_per_step
+def _measure_usual_slope(positions: Floats, sizes: Floats, least_steps: float) -> float | None:
+    """A median of short slopes, which one rise in level does not move."""
+    if len(sizes) < 3 or positions[-1] - positions[0] < least_steps:
+        return None
+    lag = max(1, len(sizes) // 5)
+    slopes = np.sort((sizes[lag:] - sizes[:-lag]) / (positions[lag:] - positions[:-lag] + 1e-9))
+    return float(slopes[len(slopes) // 2] + slopes[(len(slopes) - 1) // 2]) / 2

@@ -14,6 +14,8 @@ _FILL_TIMES = (0.15, 0.3, 0.5, 0.8, 1.2)
 _RAMP_ENDS = (0.4, 0.55, 0.65, 0.75, 0.82)
 _LATEST_ONSET = 0.45
 _STAIR_COUNTS = (3, 4, 5, 6)
+# There are many staircases to choose from, so one has to fit far better than a line.
+_EVIDENCE_FOR_STAIRS = 10
 # No fit is trusted beyond this, or a noise-free curve would make any difference decisive.
 _LEAST_MISFIT = 3e-4
 
@@ -55,18 +57,18 @@ def fit_shapes(sizes: Floats, width: int) -> Fit:
 
     family, stairs = _build_lines(count), 0
     best, match = family.match(unit)
-    for rises in _STAIR_COUNTS:
-        other = _build_stairs(count, rises)
-        if other is not None:
-            index, closer = other.match(unit)
-            # There are many staircases to choose from, so one has to fit far better to be believed.
-            if _misfit(closer) < _misfit(match) * (1 if stairs else 0.55):
-                family, stairs, best, match = other, rises, index, closer
+    independent = _count_independent(unit - match * family.rows[best], width)
+    staircases = [
+        (other.match(unit), other, rises)
+        for rises in _STAIR_COUNTS
+        if (other := _build_stairs(count, rises))
+    ]
+    (index, closer), other, rises = max(staircases, key=lambda each: each[0][1])
+    freer = _count_independent(unit - closer * other.rows[index], width)
+    if freer * math.log(_misfit(match) / _misfit(closer)) > _EVIDENCE_FOR_STAIRS:
+        family, stairs, best, match, independent = other, rises, index, closer, freer
 
     misfit = _misfit(match)
-    residuals = unit - match * family.rows[best]
-    echo = max(0.0, float(residuals[1:] @ residuals[:-1]) / misfit)
-    independent = min(max(count * (1 - echo) / (1 + echo), 6), 2 * count / width) - 2
     settling = _misfit(_build_settling(count).match(unit)[1])
     return Fit(
         onset=float(family.onsets[best]),
@@ -77,6 +79,13 @@ def fit_shapes(sizes: Floats, width: int) -> Fit:
         evidence_against_settling=independent * math.log(settling / misfit),
         evidence_against_two_rises=independent * math.log(_fit_two_rises(unit) / misfit),
     )
+
+
+def _count_independent(residuals: Floats, width: int) -> float:
+    """How many buckets' worth of evidence there is, given that neighbours err alike."""
+    count = len(residuals)
+    echo = float(residuals[1:] @ residuals[:-1]) / (float(residuals @ residuals) + _LEAST_MISFIT)
+    return min(max(count * (1 - echo) / (1 + abs(echo)), 6), count, 2 * count / width) - 2
 
 
 def _misfit(match: float) -> float:
