@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NARROWEST_COLUMN = 12
+_MOST_WRAPPED_ROWS = 500
 
 
 def printable(text: str) -> str:
@@ -15,25 +17,37 @@ def printable(text: str) -> str:
 
 
 def print_table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Long text wraps in a terminal. Nothing is cut, and in a pipe nothing wraps."""
+    """Nothing is cut. Long text wraps in a terminal, unless the table is far too large for it."""
+    from rich.cells import cell_len
+
+    cells = [[_cell(value) for value in row] for row in [names, *rows]]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(type(row[i]) in (int, float) for row in rows[:20]) for i in range(len(names))]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
+    narrowest = sum(min(width, _NARROWEST_COLUMN) + 2 for width in widths)
+    if narrowest <= room < sum(widths) + 2 * len(widths) and len(rows) <= _MOST_WRAPPED_ROWS:
+        _print_wrapped(cells, numeric)
+        return
+    for row in [cells[0], ["─" * width for width in widths], *cells[1:]]:
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
+        padded = zip(row, gaps, numeric, strict=True)
+        print(
+            "  ".join(gap + text if right else text + gap for text, gap, right in padded).rstrip()
+        )
+
+
+def _print_wrapped(cells: list[list[str]], numeric: list[bool]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    cells = [[_cell(value) for value in row] for row in [names, *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, name in enumerate(cells[0]):
-        numeric = any(type(row[index]) in (int, float) for row in rows[:20])
-        table.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")
+    for name, right in zip(cells[0], numeric, strict=True):
+        table.add_column(Text(name), justify="right" if right else "left", overflow="fold")
     for row in cells[1:]:
         table.add_row(*map(Text, row))
-    console = Console()
-    needed = sum(min(width, _NARROWEST_COLUMN) + 2 for width in widths)
-    if not sys.stdout.isatty() or needed > console.width:
-        console = Console(width=sum(2 * width + 2 for width in widths))
-    console.print(table)
+    Console().print(table)
 
 
 def _cell(value: Any) -> str:

@@ -169,6 +169,11 @@ def test_latency_regression_is_pending_then_fires_then_resolves(pipeline, restar
     assert pipeline.tuples(EPISODES) == replayed(pipeline) == expected
 
 
+def test_steps_that_lengthen_during_warm_up_are_no_regression(pipeline):
+    feed(pipeline, range(400), ms=lambda n, _: 8 + min(n, 120), every=400)
+    assert pipeline.rows("FROM alerts") == []
+
+
 def test_brief_slowness_leaves_no_row(pipeline):
     feed(pipeline, range(300), ms=lambda n, _: 30 if 200 <= n < 240 else 10, every=10)
     assert pipeline.rows("FROM alerts") == []

@@ -1,9 +1,13 @@
 import asyncio
 import gzip
 import json
+import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import numpy as np
@@ -14,6 +18,7 @@ from stepwatch.errors import BadInputError
 from stepwatch.importers.operations import read_operations
 from stepwatch.rollups.refresh import refresh_rollups
 from tests.support.pipeline import ORIGIN
+from tests.support.programs import need
 
 TREE = "SELECT operation, parent, phase, step, count(*) FROM operations GROUP BY ALL ORDER BY ALL"
 RECORD = {
@@ -150,3 +155,45 @@ def test_only_listed_origins_may_post_and_none_may_query(site):
     assert post("https://a.example", json.dumps(RECORD)) == (200, "https://a.example")
     assert post("https://a.example", "{") == (400, "https://a.example")
     assert post("https://c.example", json.dumps(RECORD)) == (403, None)
+
+
+def test_page_in_a_real_browser_posts_from_a_listed_origin_only(site, tmp_path):
+    chromium = need("chromium")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as pages:
+        threading.Thread(target=pages.serve_forever, daemon=True).start()
+        port = pages.server_address[1]
+        server = site.start(env={"STEPWATCH_CORS_ORIGINS": f"http://127.0.0.1:{port}"})
+        (tmp_path / "index.html").write_text(
+            f"""<body><script>
+            fetch("{server.url}/v1/operations?job=" + location.hostname, {{
+              method: "POST", headers: {{"Content-Type": "application/json"}},
+              body: JSON.stringify({{operation: "paint", start_time: Date.now(), duration_ms: 2}}),
+            }}).then(r => "status " + r.status, () => "blocked")
+              .then(text => document.body.textContent = text);
+            </script>"""
+        )
+        loopback_only = "MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        flags = [
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-sync",
+        ]
+        flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
+        flags += ["--virtual-time-budget=20000", f"--user-data-dir={tmp_path / 'profile'}"]
+        flags += [
+            "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        ]
+        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+        try:
+            for host, outcome in (("127.0.0.1", "status 200"), ("localhost", "blocked")):
+                command = [chromium, *flags, f"http://{host}:{port}/"]
+                assert f"<body>{outcome}<" in subprocess.check_output(command, text=True)
+        finally:
+            pages.shutdown()
+    server.settle()
+    assert server.rows("SELECT job, operation FROM operations") == [
+        {"job": "127.0.0.1", "operation": "paint"}
+    ]

@@ -11,7 +11,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -173,7 +173,9 @@ class Run:
             return
         atexit.unregister(self._at_exit)
         if reporter.relay is not None:
-            reporter.relay.flush(_RELAY_FLUSH_SECONDS)
+            # Some versions of Python start no thread once they are exiting.
+            with suppress(RuntimeError):
+                reporter.relay.flush(_RELAY_FLUSH_SECONDS)
         if error is not None:
             self._error = as_text("".join(traceback.format_exception_only(error)).strip())
         self._status = payload_pb2.STATUS_FAILED if self._error else payload_pb2.STATUS_FINISHED

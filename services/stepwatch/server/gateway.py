@@ -30,7 +30,7 @@ def run_gateway(settings: Settings, stop: threading.Event) -> None:
             make_app(settings, [intake_routes(publisher)], lambda: tfdbg.outbox.problem), listener
         ),
     ):
-        log.info("gateway listening on %s", local_url(listener))
+        log.info("gateway listening on %s, and for tfdbg on %s", local_url(listener), tfdbg.url)
         stop.wait()
 
 
@@ -41,8 +41,13 @@ def run_everything(
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
     """The tfdbg listener in this process, and the rest in a supervised child."""
-    with closing(_open_publisher(settings)) as publisher, listening(settings, publisher):
-        supervise(settings, listener, stop, on_ready)
+    with closing(_open_publisher(settings)) as publisher, listening(settings, publisher) as tfdbg:
+
+        def announce() -> None:
+            log.info("listening for tfdbg on %s", tfdbg.url)
+            on_ready()
+
+        supervise(settings, listener, stop, announce)
 
 
 def _open_publisher(settings: Settings) -> Publisher:

@@ -10,6 +10,7 @@ from stepwatch.alerts.findings import Finding, Key, Points, State, as_step
 
 _BLOCK_STEPS = 20
 _CONFIRMING_BLOCKS = 3
+_LEARNING_BLOCKS = 5
 _USUAL_BLOCKS = 100
 # Below this, a difference is the scheduler's noise.
 _LEAST_MS = 2.0
@@ -93,9 +94,11 @@ class LatencyWatch:
     def feed(self, points: Points) -> list[Finding]:
         findings = []
         for block in self._blocks.add(points):
-            if len(self._usual) >= _CONFIRMING_BLOCKS:
-                findings += self._slowness.judge(block, median(self._usual), "before")
-            if self._slowness.state == "quiet" or len(self._usual) < _CONFIRMING_BLOCKS:
+            if len(self._usual) >= _LEARNING_BLOCKS:
+                # Not the median: a warm-up, or a busy machine's swings, would then look slow.
+                slow_end_ms = sorted(self._usual)[len(self._usual) * 9 // 10]
+                findings += self._slowness.judge(block, slow_end_ms, "before")
+            if self._slowness.state == "quiet" or len(self._usual) < _LEARNING_BLOCKS:
                 self._usual.append(block.median_ms)
         return findings
 

@@ -5,6 +5,7 @@ value on the wire, and leave the job waiting for a reply that we do not know it 
 """
 
 import asyncio
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from stepwatch.wire.v1.watch_pb2 import WatchList, WatchRequest
 _Change = EventReply.DebugOpStateChange
 DISABLED, READ_ONLY, READ_WRITE = _Change.DISABLED, _Change.READ_ONLY, _Change.READ_WRITE
 _MOST_WORKERS = 1024
+_KEY = re.compile(r".+:[0-9]{1,9}:[^:]+")
 # TensorFlow files a gate's state under the URL without its path, and looks it up with the path.
 PATH_PROBLEM = "TensorFlow never opens a gate on a URL with a path: use run.debug_url() instead"
 
@@ -90,7 +92,7 @@ class Gates:
         for key, gated in watches.items():
             if not gated:
                 worker.ungated.add(key)
-            elif key.count(":") >= 2 and key.split(":")[-2].isdecimal():
+            elif _KEY.fullmatch(key):
                 on = any(matches(key, pattern) for pattern in self._start_on)
                 worker.gates.setdefault(key, Gate(READ_ONLY if on else DISABLED))
                 worker.unsent.add(key)

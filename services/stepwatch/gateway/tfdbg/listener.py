@@ -1,7 +1,6 @@
 """The gRPC server. It is asynchronous, since raw ops keep their streams open for ever."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -26,8 +25,6 @@ from stepwatch.wire.v1.debug_pb2 import Debug
 from stepwatch.wire.v1.tfdbg_pb2 import CallTraceback, DebuggedSourceFiles
 from stepwatch.wire.v1.watch_pb2 import WatchRequest
 
-log = logging.getLogger(__name__)
-
 _SILENCE_SECONDS = 2.0
 _TIDY_SECONDS = 5.0
 _GRACE_SECONDS = 3.0
@@ -50,16 +47,17 @@ class Listener:
         gates = Gates(settings.debug_watches, settings.debug_hold_seconds)
         self._shared = Shared(self.outbox, namer, Orphans(namer, budget), gates)
         self._streams: set[Stream] = set()
-        self.port = 0
+        self.url = ""
 
     async def serve(self, address: str, started: "Future[Callable[[], object]]") -> None:
         """`started` gets the function that stops it."""
         server = grpc.aio.server(options=_OPTIONS, handlers=self._handlers())
         try:
-            self.port = server.add_insecure_port(address)
+            port = server.add_insecure_port(address)
         except RuntimeError:
             started.set_exception(UnavailableError(f"cannot listen on {address} for tfdbg"))
             return
+        self.url = f"grpc://{address.rpartition(':')[0]}:{port}"
         await server.start()
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
@@ -150,8 +148,6 @@ def listening(settings: Settings, publisher: Publisher) -> Iterator[Listener]:
     try:
         stop = started.result()
         try:
-            host = settings.grpc.rpartition(":")[0]
-            log.info("listening for tfdbg on grpc://%s:%d", host, listener.port)
             yield listener
         finally:
             stop()

@@ -5,6 +5,7 @@ READ_WRITE value. A missing reply hangs the job, and a surplus one releases a br
 """
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ from stepwatch.wire.times import LATEST_MICROS, WALL_CLOCK_MICROS
 from stepwatch.wire.v1.debug_pb2 import Debug
 from stepwatch.wire.v1.tensor_pb2 import TensorProto
 from stepwatch.wire.v1.tfdbg_pb2 import Event, EventReply, Stamp, Summary
+
+log = logging.getLogger(__name__)
 
 _MOST_RAW_NAMES = 1024
 
@@ -86,6 +89,7 @@ class Stream:
             kind = event.WhichOneof("what")
             if kind == "summary":
                 for value in event.summary.value:
+                    reply = EventReply() if value.node_name in self._waits_at else None
                     reply = await self._on_value(event, value, len(data))
             elif kind == "log_message":
                 reply = EventReply()
@@ -99,6 +103,10 @@ class Stream:
             self._drop("an event that does not parse")
         except BadInputError as error:
             self._drop(str(error))
+        except Exception:
+            # Letting it through would abort the call, and so raise in the user's training loop.
+            log.exception("a fault in Stepwatch, while reading a debugger event")
+            self._drop("an event that the listener failed to read")
         return reply
 
     @property
@@ -194,23 +202,19 @@ class Stream:
 
     async def _on_value(self, event: Event, sent: Summary.Value, size: int) -> EventReply | None:
         key, tensor = sent.node_name, sent.tensor
-        try:
-            split_key(key)
-            device, index, count = read_metadata(sent.metadata.plugin_data.content)
-            place = self._place
-            if place is None:
-                stamped = event.HasField("stamp")
-                place = stamped_place(event.stamp) if stamped else self._raw_place(device)
-                device = "" if device.startswith(RAW_OP_PREFIX) else device
-            header = None
-            if count > 1:
-                header = TensorProto(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
-            about = Sighting(place, key, device, _micros(event.wall_time), header)
-            identity = (key, device, event.wall_time)
-            value = self._values.add(identity, about, index, count, tensor, size)
-        except BadInputError as error:
-            self._drop(str(error))
-            return EventReply() if key in self._waits_at else None
+        split_key(key)
+        device, index, count = read_metadata(sent.metadata.plugin_data.content)
+        place = self._place
+        if place is None:
+            stamped = event.HasField("stamp")
+            place = stamped_place(event.stamp) if stamped else self._raw_place(device)
+            device = "" if device.startswith(RAW_OP_PREFIX) else device
+        header = None
+        if count > 1:
+            header = TensorProto(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
+        about = Sighting(place, key, device, _micros(event.wall_time), header)
+        identity = (key, device, event.wall_time)
+        value = self._values.add(identity, about, index, count, tensor, size)
         if value is not None:
             self._record(value)
         if self._worker is None or index != count - 1:
