@@ -121,10 +121,20 @@ def measure_delay(run: Run, verdict: Verdict) -> float:
     return min((step - onset for step in verdict.fired if step >= onset), default=math.inf)
 
 
+def is_large_and_short(run: Run) -> bool:
+    """Whether a run of the usual length leaks a tenth of its lowest usual peak, or more."""
+    leaked = (run.bytes_per_step or 0) * (run.elapsed[-1] - (run.onset_step or 0))
+    return not run.name.startswith("slow") and bool(leaked >= 0.1 * np.quantile(run.peaks, 0.1))
+
+
 def score_generated(rule: Rule, leaks: list[Run], healthy: list[Run]) -> list[float]:
     verdicts = [(run, rule(run)) for run in leaks]
     caught = [(run, verdict) for run, verdict in verdicts if is_caught(run, verdict)]
     false = sum(bool(rule(run).fired) for run in healthy)
+
+    def measure_median_delay(counts: Callable[[Run], bool]) -> float:
+        delays = [measure_delay(run, verdict) for run, verdict in verdicts if counts(run)]
+        return statistics.median(delays or [math.nan])
 
     def is_close(run: Run, rate: float | None) -> bool:
         return bool(rate and run.bytes_per_step and abs(rate / run.bytes_per_step - 1) <= 0.15)
@@ -132,7 +142,9 @@ def score_generated(rule: Rule, leaks: list[Run], healthy: list[Run]) -> list[fl
     return [
         len(caught) / max(len(caught) + false, 1),
         len(caught) / len(leaks),
-        statistics.median(measure_delay(run, verdict) for run, verdict in verdicts),
+        measure_median_delay(lambda run: True),
+        measure_median_delay(lambda run: not run.name.startswith("slow")),
+        measure_median_delay(is_large_and_short),
         sum(is_close(run, verdict.first_rate) for run, verdict in caught) / max(len(caught), 1),
         sum(is_close(run, verdict.last_rate) for run, verdict in caught) / max(len(caught), 1),
         sum(len(verdict.fired) > 1 for _, verdict in caught) / max(len(caught), 1),
@@ -184,8 +196,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--seed", type=int, default=FIRST_SEED)
-    parser.add_argument("--runs", type=int, default=500, help="leaking, and as many healthy")
-    parser.add_argument("--long-runs", type=int, default=100, help="with every step sampled")
+    parser.add_argument("--runs", type=int, default=1000, help="leaking, and as many healthy")
+    parser.add_argument("--long-runs", type=int, default=250, help="with every step sampled")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
 
@@ -196,11 +208,15 @@ def main() -> None:
 
     leaks, healthy = ([draw_run(seed, kind) for seed in seeds] for kind in (True, False))
     scores = [score_generated(rule, leaks, healthy) for rule in RULES.values()]
-    precision, recall, delay, first, last, again = map(list, zip(*scores, strict=True))
+    precision, recall, delay, short, large, first, last, again = map(
+        list, zip(*scores, strict=True)
+    )
     met += [
         report("precision", precision, least=0.97),
         report("recall", recall, least=0.97),
         report("median steps from onset to firing", delay, most=300),
+        report("  in runs of 2,000 steps", short, most=300),
+        report("  in those that leak 10% or more", large),
         report("share of rates within 15%, on first firing", first, least=0.9),
         report("share of rates within 15%, at the last look", last, least=0.9),
         report("share of caught leaks that fire more than once", again),

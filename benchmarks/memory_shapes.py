@@ -63,7 +63,9 @@ def make_run(
     elapsed = np.arange(length, dtype=np.float64)
     steps, age = elapsed.copy(), elapsed.copy()
     if "restarts" in patterns:
-        for restart in np.sort(random.integers(length // 8, length * 7 // 8, random.integers(1, 3))):
+        for restart in np.sort(
+            random.integers(length // 8, length * 7 // 8, random.integers(1, 3))
+        ):
             age[restart:] = elapsed[: length - restart]
             # From the first step, from a checkpoint, or with no sign in the step numbers.
             resumed = random.choice([0, steps[restart] // 200 * 200, steps[restart]])
@@ -149,9 +151,9 @@ def _draw_pattern(random: np.random.Generator, pattern: str, age: Floats) -> tup
             return nothing, _draw_batches(random, length)
         case "evaluation_spikes":
             period = random.integers(40, 401)
-            return nothing, 1.0 * (age % period >= period - random.integers(1, 11))
+            return nothing, (age % period >= period - random.integers(1, 11)).astype(float)
         case "first_step_spike":
-            return nothing, 1.0 * (age < random.integers(1, 4))
+            return nothing, (age < random.integers(1, 4)).astype(float)
         case "warm_up":
             progress = np.minimum(age / random.integers(10, 121), 1)
             return progress ** random.choice([0.5, 1]) - 1, nothing

@@ -68,8 +68,9 @@ _USABLE = [
 _NOT_SEEN_FINER = (_LENGTHS > DEPTH // MERGED) | (_WIDTHS >= MERGED)
 
 
-def least_growth_bytes(size_bytes: float) -> float:
-    return max(LEAST_BYTES, LEAST_SHARE * size_bytes)
+def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
+    """A fragmenting heap wanders by several MiB, so a ragged rise has to be larger to count."""
+    return max(LEAST_BYTES * min(1 + 40 * misfit, 4), LEAST_SHARE * size_bytes)
 
 
 def screen(buckets: Buckets, finest: bool) -> list[tuple[Curve, int]]:

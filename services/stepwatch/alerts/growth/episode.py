@@ -21,10 +21,9 @@ class Rate:
 
 
 class Episode:
-    __slots__ = ("_finding", "_onset", "_patience_steps", "measure", "onset_seconds", "onset_step")
-
     def __init__(self, history: History, finding: Finding, relapses: int = 0) -> None:
         self._finding = finding
+        self._last_growing = finding.end
         self.measure = finding.curve.measure
         rough = finding.stairs or finding.misfit > _ROUGH_MISFIT
         span = max(finding.end - finding.start, LEAST_SPAN_STEPS)
@@ -37,26 +36,22 @@ class Episode:
         self.onset_seconds = float(np.interp(self._onset, buckets.positions, buckets.seconds))
 
     def find_stop(self, history: History, now: float) -> float | None:
-        """The position since which memory has not grown, once that is long enough ago."""
+        """The position since which memory has not grown, once that is long enough ago.
+
+        Call it at every look: it remembers when it last saw growth.
+        """
         finding = self._finding
-        since = now - max(self._patience_steps, (now - self._onset) / 4)
-        if now - finding.end < self._patience_steps / 2:
+        patience = max(self._patience_steps, (now - self._onset) / 4)
+        positions, sizes = self._read(history, now - patience)
+        if now - finding.end < self._patience_steps / 2 or self._is_growing(positions, sizes):
+            self._last_growing = now
             return None
-        positions, sizes = self._read(history, since)
-        if len(sizes) < 6:
+        # A restart hides a leak that goes on after it, until the fall has left the stretch.
+        fall = float((np.maximum.accumulate(sizes) - sizes).max())
+        fell = fall > finding.bytes_per_step * (finding.end - finding.start) / 2
+        if fell and now - self._last_growing < patience * 1.25:
             return None
-        slope = fit_slope(positions, sizes)
-        if slope > STOPPED_SHARE * finding.bytes_per_step:
-            return None
-        straight = _measure_straightness(positions, sizes, slope) >= LEAST_STRAIGHTNESS
-        if straight and slope * (now - since) >= least_growth_bytes(float(sizes[-1])):
-            return None
-        # One fall, such as a restart, tilts the whole stretch but spoils only half of it.
-        half = len(sizes) // 2
-        for part in (slice(half), slice(half, None)):
-            if slope < 0 and fit_slope(positions[part], sizes[part]) > finding.bytes_per_step / 2:
-                return None
-        return since
+        return now - patience
 
     def estimate_rate(self, history: History, now: float) -> Rate:
         """The rate over the longest stretch that agrees with the latest one."""
@@ -84,6 +79,16 @@ class Episode:
         turn = max(rate.since, self._onset)
         earlier = self._finding.bytes_per_step * (turn - self._onset)
         return earlier + rate.bytes_per_step * (now - turn)
+
+    def _is_growing(self, positions: Floats, sizes: Floats) -> bool:
+        if len(sizes) < 3:
+            return True
+        slope = fit_slope(positions, sizes)
+        if slope > STOPPED_SHARE * self._finding.bytes_per_step:
+            return True
+        straight = _measure_straightness(positions, sizes, slope) >= LEAST_STRAIGHTNESS
+        grown = slope * float(positions[-1] - positions[0])
+        return straight and grown >= least_growth_bytes(float(sizes[-1]))
 
     def _fit_rate(self, history: History, since: float) -> Rate | None:
         positions, sizes = self._read(history, since)

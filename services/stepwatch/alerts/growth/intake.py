@@ -1,6 +1,7 @@
 """Turns points as they arrive into whole blocks, with no gaps and an axis that never goes back."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepwatch.alerts.growth.history import BUCKET_POINTS, Floats
 
@@ -39,11 +40,11 @@ class Intake:
         self._position, self._last = float(points[0, -1]), raw[:, -1].tolist()
         return points
 
-    def _fill(self, raw: Floats, known: np.ndarray) -> None:
+    def _fill(self, raw: Floats, known: NDArray[np.bool_]) -> None:
         """An unknown value repeats the one before it, and an unknown step is the next one."""
         counted = np.arange(1, raw.shape[1] + 1)
-        for row, complete in enumerate(known.all(axis=1).tolist()):
-            if not complete:
+        for row in range(len(raw)):
+            if not known[row].all():
                 source = np.maximum.accumulate(counted * known[row])
                 raw[row] = np.concatenate(([self._last[row]], raw[row]))[source]
                 if row == 0:

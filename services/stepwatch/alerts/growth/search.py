@@ -1,5 +1,6 @@
 """Decides whether a rise is a leak, from its shape and from what came before it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,9 @@ LEAST_AGE_STEPS = 250
 LEAST_SPAN_STEPS = 175
 # Teeth and a rise in level can line up for a tooth or two, so a curve with teeth needs longer.
 LEAST_TOOTHED_SPAN_STEPS = 240
+# Spikes alone seem to grow while they drift up the teeth of a sawtooth.
+LEAST_SPIKE_SPAN_STEPS = 1500
+PERSISTENT_SPAN_STEPS = 400
 SUSPECT_SPAN_STEPS = 100
 # Sampling this sparse can beat against a sawtooth, and so draw one tooth over many points.
 SPARSE_STRIDE_STEPS = 20
@@ -29,13 +33,17 @@ SPARSE_SPAN_POINTS = 150
 SPARSE_SPAN_STEPS = 20_000
 
 SUSPECT_EVIDENCE = 1.0
-# By the number of stairs. Three can be chance: a warm-up and two rises, or three record batches.
-EVIDENCE_AGAINST_TWO_RISES = {0: 4.0, 3: 40.0}
+EVIDENCE_AGAINST_TWO_RISES = 4.0
+# Three stairs can be chance: a warm-up and two rises, or three record batches. If they are far
+# apart, there is time to wait for a fourth.
+EVIDENCE_FOR_THREE_STAIRS = 40.0
+THREE_STAIRS_SPAN_STEPS = 800
 EVIDENCE_FOR_MANY_STAIRS = 18.0
 # A cache begins with a steep rise, so a rise that is gentle or new needs less proof.
 EVIDENCE_WHEN_UNLIKE_A_CACHE = 2.5
 EVIDENCE_AGAINST_SETTLING = 6.0
 EVIDENCE_WHEN_SLOWING = 18.0
+RESTING_PACE, SLOWING_PACE = 0.3, 1.4
 GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
@@ -92,10 +100,12 @@ def _examine(
     start = first + fit.onset * spacing
     rate = fit.bytes_per_bucket / spacing
     grown = rate * (end - start)
+    persistent = _is_persistent(fit, even, end - start, curve.width)
+    evidence = min(fit.evidence_against_settling, fit.evidence_against_two_rises)
     if (
-        min(fit.evidence_against_settling, fit.evidence_against_two_rises) < SUSPECT_EVIDENCE
+        (evidence < SUSPECT_EVIDENCE and not persistent)
         or end - start < SUSPECT_SPAN_STEPS
-        or grown < least_growth_bytes(float(sizes[-1]))
+        or grown < least_growth_bytes(float(sizes[-1]), fit.misfit)
     ):
         return None
 
@@ -106,14 +116,23 @@ def _examine(
     if len(warm) and sizes[-1] - np.sort(warm)[-1 - len(warm) // 10] < 0.3 * grown:
         # Memory has been about this high before: a long tooth, a refill or a wander.
         return None
-    if _measure_envelope_rise(covered, curve.measure) < grown / 4:
+    envelope_rises = _measure_envelope_rises(covered, curve.measure)
+    if max(envelope_rises) < grown / 4:
         # Buckets beat against a sawtooth of about their own length. Its extremes do not move.
         return None
 
     recent = past_positions > start - span
     earlier = _measure_usual_slope(past_positions[recent], past[recent], least_steps=0.3 * span)
+    pace = None if earlier is None else earlier / rate
     gentle = rate < GENTLE_SHARE_PER_STEP * sizes[-1]
-    strength = _weigh(fit, curve, None if earlier is None else earlier / rate, gentle)
+    # An old run has had many chances to draw a short rise by luck.
+    luck = 2 * math.log(max((end - began) / (8 * span), 1))
+    strength = min(
+        fit.evidence_against_two_rises / (_demand_against_rises(fit, curve, span) + luck),
+        fit.evidence_against_settling / (_demand_against_settling(pace, gentle) + luck),
+    )
+    if persistent and min(envelope_rises) > grown / 3 and (pace or 0) < SLOWING_PACE:
+        strength = max(strength, 1)
     least_span = _choose_least_span(
         covered, curve, grown, spacing / (BUCKET_POINTS * MERGED**scale)
     )
@@ -125,37 +144,52 @@ def _examine(
     )
 
 
+def _is_persistent(fit: Fit, sizes: Floats, span: float, width: int) -> bool:
+    """A real leak often comes in surges that fit no shape well, but each part tops the last."""
+    if (
+        span < PERSISTENT_SPAN_STEPS * min(width, 2)
+        or fit.misfit > 0.08
+        or min(fit.evidence_against_settling, fit.evidence_against_two_rises) < -2
+    ):
+        return False
+    parts = np.array_split(sizes[int(fit.onset) :], 6)
+    rises = np.diff([np.sort(part)[len(part) // 2] for part in parts])
+    return bool(rises.min() > 0.2 * rises.mean() and rises[-1] > 0.6 * rises.mean())
+
+
 def _choose_least_span(covered: Buckets, curve: Curve, grown: float, stride: float) -> float:
     if stride >= SPARSE_STRIDE_STEPS:
         return min(SPARSE_SPAN_POINTS * stride, SPARSE_SPAN_STEPS)
-    means = covered.sizes[MEAN + curve.measure]
+    means = covered.sizes[MEAN + curve.measure].astype(np.float64)
+    if curve.statistic == HIGH and fit_slope(np.arange(len(means)) / len(means), means) < grown / 4:
+        return LEAST_SPIKE_SPAN_STEPS
     toothed = curve.width > 1 or (means[:-1] - means[1:]).max() > grown / 5
     return LEAST_TOOTHED_SPAN_STEPS if toothed else LEAST_SPAN_STEPS
 
 
-def _weigh(fit: Fit, curve: Curve, earlier_pace: float | None, gentle: bool) -> float:
+def _demand_against_rises(fit: Fit, curve: Curve, span: float) -> float:
+    if fit.stairs == 3:
+        return EVIDENCE_FOR_THREE_STAIRS if span <= THREE_STAIRS_SPAN_STEPS else math.inf
+    demand = EVIDENCE_FOR_MANY_STAIRS if fit.stairs else EVIDENCE_AGAINST_TWO_RISES
+    # The extremes of noise drift in runs, and the wider the envelope, the longer the runs.
+    return demand + 3 * math.log2(curve.width)
+
+
+def _demand_against_settling(earlier_pace: float | None, gentle: bool) -> float:
     """`earlier_pace` is the slope before the rise, as a share of the rise's own."""
-    against_rises = EVIDENCE_AGAINST_TWO_RISES.get(fit.stairs, EVIDENCE_FOR_MANY_STAIRS)
-    if curve.width > 1:
-        against_rises += EVIDENCE_AGAINST_TWO_RISES[0]
-    if earlier_pace is not None and earlier_pace > 1.4:
-        against_settling = EVIDENCE_WHEN_SLOWING
-    elif gentle or (earlier_pace is not None and earlier_pace < 0.3):
-        against_settling = EVIDENCE_WHEN_UNLIKE_A_CACHE
-    else:
-        against_settling = EVIDENCE_AGAINST_SETTLING
-    return min(
-        fit.evidence_against_two_rises / against_rises,
-        fit.evidence_against_settling / against_settling,
-    )
+    if earlier_pace is not None and earlier_pace > SLOWING_PACE:
+        return EVIDENCE_WHEN_SLOWING
+    if gentle or (earlier_pace is not None and earlier_pace < RESTING_PACE):
+        return EVIDENCE_WHEN_UNLIKE_A_CACHE
+    return EVIDENCE_AGAINST_SETTLING
 
 
-def _measure_envelope_rise(buckets: Buckets, measure: int) -> float:
-    """How far the floor or the ceiling rose, from the first third to the last."""
+def _measure_envelope_rises(buckets: Buckets, measure: int) -> tuple[float, float]:
+    """How far the floor and the ceiling rose, from the first third to the last."""
     third = len(buckets) // 3
     lows, highs = buckets.sizes[LOW + measure], buckets.sizes[HIGH + measure]
     floor = lows[-third:].min() - lows[:third].min()
-    return float(max(floor, highs[-third:].max() - highs[:third].max()))
+    return float(floor), float(highs[-third:].max() - highs[:third].max())
 
 
 def _read_past(
