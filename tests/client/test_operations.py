@@ -183,9 +183,7 @@ def test_page_in_a_real_browser_posts_from_a_listed_origin_only(site, tmp_path):
         ]
         flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
         flags += ["--virtual-time-budget=20000", f"--user-data-dir={tmp_path / 'profile'}"]
-        flags += [
-            "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        ]
+        flags += [f"--host-resolver-rules={loopback_only}"]
         flags += ["--no-sandbox"] if os.geteuid() == 0 else []
         try:
             for host, outcome in (("127.0.0.1", "status 200"), ("localhost", "blocked")):
