@@ -40,8 +40,8 @@ bench: uv
 	$(RUN) --group test python -m benchmarks.ingest
 	$(RUN) --group test python -m benchmarks.listener
 	$(RUN) --group test python -m benchmarks.client
-	$(RUN) --group test python -m benchmarks.growth
 	$(RUN) --group test python -m benchmarks.alert_pass
+	$(RUN) --group test python -m benchmarks.growth
 
 uv:
 	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools
