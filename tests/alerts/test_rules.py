@@ -169,6 +169,15 @@ def test_latency_regression_is_pending_then_fires_then_resolves(pipeline, restar
     assert pipeline.tuples(EPISODES) == replayed(pipeline) == expected
 
 
+def test_restart_while_pending_does_not_make_slow_steps_the_usual(pipeline):
+    def ms(n, _):
+        return 30 if n >= 200 else 10
+
+    feed(pipeline, range(240), ms=ms, every=240)
+    feed(pipeline, range(240, 340), ms=ms, every=100, restart=True)
+    assert pipeline.tuples("SELECT rule, state FROM alerts") == [("latency_regression", "firing")]
+
+
 def test_steps_that_lengthen_during_warm_up_are_no_regression(pipeline):
     feed(pipeline, range(400), ms=lambda n, _: 8 + min(n, 120), every=400)
     assert pipeline.rows("FROM alerts") == []

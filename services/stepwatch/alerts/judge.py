@@ -12,7 +12,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import AlertSettings, Rules
 from stepwatch.alerts import cause
-from stepwatch.alerts.episodes import Episodes
+from stepwatch.alerts.episodes import Alert, Episodes
 from stepwatch.alerts.findings import Finding, Key, Points, Watch, as_time
 from stepwatch.alerts.rules import memory_level
 from stepwatch.alerts.rules.latency import Block, Blocks, LatencyWatch, Peers
@@ -143,10 +143,10 @@ class Judge:
         for rule in memory_rules if allocator else ("latency_regression",):
             if self.is_on(series.job, rule):
                 key = Key(*series, allocator, rule)
-                fired_at = episodes.open[key].fired_at if key in episodes.open else None
-                fired = fired_at.timestamp() if fired_at and len(history.seconds) else None
+                # With no history this is a replay from the start, before any alert was open.
+                alert = episodes.open.get(key) if len(history.seconds) else None
                 with self.guarded(rule):
-                    if watch := self._make_watch(db, key, fired):
+                    if watch := self._make_watch(db, key, alert):
                         if len(history.seconds):
                             watch.prime(history)
                         watches[rule] = watch
@@ -155,12 +155,14 @@ class Judge:
             blocks.add(history)
         return _Followed(watches, blocks, history.seconds[-1] if len(history.seconds) else -np.inf)
 
-    def _make_watch(self, db: DuckDBPyConnection, key: Key, fired: float | None) -> Watch | None:
+    def _make_watch(self, db: DuckDBPyConnection, key: Key, alert: Alert | None) -> Watch | None:
+        fired = alert.fired_at.timestamp() if alert and alert.fired_at else None
         rules = self.rules_for(key.job)
         if key.rule == "memory_growth":
             return GrowthWatch(key, rules.memory_growth, fired)
         if key.rule == "latency_regression":
-            return LatencyWatch(key, rules.latency_regression.ratio, fired)
+            slow_since = alert.pending_at.timestamp() if alert else np.inf
+            return LatencyWatch(key, rules.latency_regression.ratio, fired is not None, slow_since)
         # The heap is part of the host's memory, and its untouched pages count against no limit.
         if key.allocator == "heap":
             return None

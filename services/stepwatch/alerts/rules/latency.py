@@ -81,15 +81,15 @@ class _Slowness:
 class LatencyWatch:
     """Against the series' own recent past, which stands still while it is slow."""
 
-    def __init__(self, key: Key, ratio: float, fired_seconds: float | None) -> None:
+    def __init__(self, key: Key, ratio: float, firing: bool, slow_since: float) -> None:
         self._blocks = Blocks()
         self._usual: deque[float] = deque(maxlen=_USUAL_BLOCKS)
-        self._slowness = _Slowness(key, ratio, fired_seconds is not None)
-        self._fired_seconds = fired_seconds
+        self._slowness = _Slowness(key, ratio, firing)
+        self._slow_since = slow_since
 
     def prime(self, points: Points) -> None:
-        until = self._fired_seconds or np.inf
-        self._usual.extend(b.median_ms for b in self._blocks.add(points) if b.seconds < until)
+        blocks = self._blocks.add(points)
+        self._usual.extend(b.median_ms for b in blocks if b.seconds < self._slow_since)
 
     def feed(self, points: Points) -> list[Finding]:
         findings = []
