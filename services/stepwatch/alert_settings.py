@@ -6,6 +6,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 
+def matches(name: str, pattern: str) -> bool:
+    # As a glob, `sweep[3]` does not match the job of that name.
+    return name == pattern or fnmatchcase(name, pattern)
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -73,7 +78,7 @@ class AlertSettings(Rules):
 
     def for_job(self, job: str) -> Rules:
         """The rules, with the overrides of every pattern that matches, the last one on top."""
-        matching = [p for p in self.jobs if p == job or fnmatchcase(job, p)]
+        matching = [p for p in self.jobs if matches(job, p)]
         return self._overridden(matching) if matching else self
 
     def _overridden(self, patterns: list[str]) -> Rules:

@@ -45,7 +45,7 @@ def import_files(
             access = stack.enter_context(connect(settings))
             publisher = access.publisher()
         else:
-            publisher = Transport(settings.kafka, settings.data, settings.topic_prefix).publisher()
+            publisher = Transport.of(settings).publisher()
             access = None
         with closing(publisher):
             positions, failures = _publish(files, labels, publisher)

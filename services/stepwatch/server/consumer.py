@@ -30,7 +30,7 @@ def run_consumer(
     stop: threading.Event,
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
-    transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
+    transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))

@@ -53,4 +53,4 @@ def run_everything(
 def _open_publisher(settings: Settings) -> Publisher:
     # gRPC does not say why it cannot bind, so ask the system first.
     listen(settings.grpc).close()
-    return Transport(settings.kafka, settings.data, settings.topic_prefix).publisher()
+    return Transport.of(settings).publisher()

@@ -24,7 +24,7 @@ class LocalAccess:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._transport = Transport(settings.kafka, settings.data, settings.topic_prefix)
+        self._transport = Transport.of(settings)
         self._opened = ExitStack()
         self._drained = False
 

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from stepwatch.topics.contract import Publisher, Reader
 from stepwatch.topics.embedded import EmbeddedPublisher, EmbeddedReader
+
+if TYPE_CHECKING:
+    from stepwatch.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,10 @@ class Transport:
     kafka: str | None
     data: Path
     prefix: str
+
+    @classmethod
+    def of(cls, settings: "Settings") -> Self:
+        return cls(settings.kafka, settings.data, settings.topic_prefix)
 
     def publisher(self) -> Publisher:
         if self.kafka is None:

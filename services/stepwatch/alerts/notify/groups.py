@@ -5,13 +5,12 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from fnmatch import fnmatchcase
 from typing import Any
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import AlertSettings
+from stepwatch.alert_settings import AlertSettings, matches
 from stepwatch.alerts.notify.content import describe
 from stepwatch.alerts.notify.messages import Kind, Message, save_messages
 from stepwatch.alerts.notify.senders import REFRESH_EVERY, receiver_name
@@ -115,7 +114,7 @@ def _advance(
     types = {
         receiver_name(receiver): receiver.type
         for receiver in settings.notify
-        if any(_matches(group.job, pattern) for pattern in receiver.jobs)
+        if any(matches(group.job, pattern) for pattern in receiver.jobs)
     }
     due: dict[Kind, list[str]] = {}
     expiring = [name for name in group.told if types.get(name) == "alertmanager"]
@@ -161,13 +160,8 @@ def _describe(db: DuckDBPyConnection, news: _News) -> dict[str, Any]:
 def _unsilenced(
     key: _Key, workers: Iterable[str], silences: Sequence[tuple[str, ...]]
 ) -> frozenset[str]:
-    patterns = [worker for *globs, worker in silences if all(map(_matches, key, globs))]
-    return frozenset(w for w in workers if not any(_matches(w, pattern) for pattern in patterns))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    # As a glob, `sweep[3]` does not match the job of that name.
-    return name == pattern or fnmatchcase(name, pattern)
+    patterns = [worker for *globs, worker in silences if all(map(matches, key, globs))]
+    return frozenset(w for w in workers if not any(matches(w, pattern) for pattern in patterns))
 
 
 def _rows(db: DuckDBPyConnection, sql: str, **params: object) -> list[dict[str, Any]]:
