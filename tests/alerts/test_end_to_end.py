@@ -67,13 +67,13 @@ def test_old_import_pages_nobody_and_can_be_backtested_and_silenced(site, tmp_pa
             f"alerts.notify = [{{ type = 'webhook', url = '{webhook.url}' }}]"
         )
         server = served and site.start()
-        site.run("import", "old.csv", "--job", "j")
+        site.run("import", "old.csv", "--job", "j[3]")
         [alert] = listing("alerts")
         assert (alert["rule"], alert["state"], alert["run"]) == ("memory_growth", "firing", "old")
-        assert listing("backtest", "--job", "j", "--rule", "memory_growth") == [alert]
+        assert listing("backtest", "--job", "j[3]", "--rule", "memory_growth") == [alert]
         assert "no rule named x" in site.run("backtest", "--rule", "x", status=1).stderr
 
-        [silence] = listing("silence", "--job", "j*", "--for", "1h30m")
+        [silence] = listing("silence", "--job", "j[3]", "--for", "1h30m")
         assert listing("silence") == [silence]
         assert "firing (silenced)" in site.run("alerts").stdout
         site.run("silence", "--end", silence["id"])

@@ -1,12 +1,26 @@
 """A silence holds back notifications. Its alerts are still recorded."""
 
 import os
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import pyarrow as pa
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from stepwatch.alert_settings import matches
 from stepwatch.store.database import Store, append
+
+IN_FORCE = "SELECT job, run, rule, worker FROM silences WHERE ends_at > $now::TIMESTAMPTZ"
+
+
+class Scope(NamedTuple):
+    """What a silence covers, each as a name or a glob: a row of `IN_FORCE`."""
+
+    job: str
+    run: str
+    rule: str
+    worker: str
 
 
 class Silence(BaseModel):
@@ -20,6 +34,36 @@ class Silence(BaseModel):
     created_at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     ends_at: AwareDatetime
     reason: str | None = None
+
+
+def unsilenced_workers(
+    silences: Iterable[Scope], job: str, run: str, rule: str, workers: Iterable[str | None]
+) -> frozenset[str]:
+    """Those of an alert's workers that none of these silences covers, with "" for no worker.
+
+    Delivery and listings both ask here, so that they cannot disagree.
+    """
+    patterns = [
+        silence.worker
+        for silence in silences
+        if matches(job, silence.job) and matches(run, silence.run) and matches(rule, silence.rule)
+    ]
+    names = (worker or "" for worker in workers)
+    return frozenset(name for name in names if not any(matches(name, p) for p in patterns))
+
+
+def mark_silenced(alerts: pa.Table, silences: Sequence[Scope]) -> pa.Table:
+    """Rows of `alerts`, with " (silenced)" after the state of the open ones that these cover."""
+    states = [
+        row["state"]
+        if row["state"] == "resolved"
+        or unsilenced_workers(silences, row["job"], row["run"], row["rule"], [row["worker"]])
+        else f"{row['state']} (silenced)"
+        for row in alerts.select(["state", "job", "run", "rule", "worker"]).to_pylist()
+    ]
+    return alerts.set_column(
+        alerts.column_names.index("state"), "state", pa.array(states, pa.string())
+    )
 
 
 def save_silence(store: Store, silence: Silence) -> None:

@@ -9,7 +9,6 @@ from typer import Option
 
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_result, say
-from stepwatch.cli.reading import fetch
 from stepwatch.errors import BadInputError, UsageError
 from stepwatch.settings import load
 
@@ -19,12 +18,8 @@ if TYPE_CHECKING:
 Job = Annotated[str | None, Option(help="Only this job's.")]
 
 _ALERTS = """
-    SELECT *{extra} FROM alerts WHERE $job::VARCHAR IS NULL OR job = $job
+    FROM alerts WHERE $job::VARCHAR IS NULL OR job = $job
     ORDER BY list_position(['firing', 'pending'], state), pending_at DESC, job, run, worker"""
-_SILENCED = """ REPLACE (state || CASE WHEN state <> 'resolved' AND EXISTS (
-        FROM silences AS s WHERE ends_at > now() AND alerts.job GLOB s.job AND alerts.run GLOB s.run
-        AND coalesce(alerts.worker, '') GLOB s.worker AND alerts.rule GLOB s.rule
-    ) THEN ' (silenced)' ELSE '' END AS state)"""
 _IN_BRIEF = ["state", "rule", "job", "run", "worker", "fired_step", "summary"]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -33,8 +28,16 @@ def alerts(
     job: Job = None, style: Output = Format.TABLE, data: Data = None, url: Url = None
 ) -> None:
     """List alerts, the open ones first."""
-    query = _ALERTS.format(extra=_SILENCED if style is Format.TABLE else "")
-    _print_alerts(fetch(load(data=data, url=url), query, {"job": job}), style)
+    from stepwatch.alerts.silences import IN_FORCE, Scope, mark_silenced
+    from stepwatch.server.access import connect
+
+    with connect(load(data=data, url=url)) as access:
+        result = access.query(_ALERTS, {"job": job})
+        if style is Format.TABLE and result.table.num_rows:
+            in_force = access.query(IN_FORCE, {"now": datetime.now(UTC).isoformat()})
+            silences = [Scope(**row) for row in in_force.table.to_pylist()]
+            result = replace(result, table=mark_silenced(result.table, silences))
+    _print_alerts(result, style)
 
 
 def backtest(

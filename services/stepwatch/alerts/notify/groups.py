@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,6 +14,7 @@ from stepwatch.alert_settings import AlertSettings, matches
 from stepwatch.alerts.notify.content import describe
 from stepwatch.alerts.notify.messages import Kind, Message, save_messages
 from stepwatch.alerts.notify.senders import REFRESH_EVERY, receiver_name
+from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
 from stepwatch.store.database import append
 
 _Key = tuple[str, str, str]
@@ -53,7 +54,6 @@ _ALERTS = """
     ORDER BY alerts.limit_at NULLS LAST, length(worker), worker, phase, allocator"""
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S.%f+00:00"
 
-_SILENCES = "SELECT job, run, rule, worker FROM silences WHERE ends_at > ?"
 _WAITING = "SELECT DISTINCT receiver, job, run, rule FROM internal.outbox WHERE state = 'queued'"
 _LAST_SERIAL = "SELECT coalesce(max(serial), 0) FROM internal.outbox"
 
@@ -86,13 +86,13 @@ def queue_due(db: DuckDBPyConnection, settings: AlertSettings, now: datetime) ->
     """Call it inside a transaction. It writes nothing unless a group has changed."""
     followed = [_Group(**row) for row in _rows(db, "FROM internal.alert_groups ORDER BY seen_at")]
     unseen = {group.key: group for group in followed}
-    silences = db.execute(_SILENCES, [now]).fetchall()
+    silences = [Scope(**row) for row in _rows(db, IN_FORCE, now=now)]
     changed: list[_Group] = []
     news: list[_News] = []
     for row in _rows(db, _FIRING, fresh_since=now - _FRESH_FOR):
         key = row["job"], row["run"], row["rule"]
         before = unseen.pop(key, None)
-        if unsilenced := _unsilenced(key, row["workers"], silences):
+        if unsilenced := unsilenced_workers(silences, *key, row["workers"]):
             group = before or _Group(uuid.uuid4().hex, *key, row["fired_at"], now, now, [])
             group, due = _advance(group, row["fresh"], settings, now)
             news += [_News(group, kind, names, unsilenced) for kind, names in due.items() if names]
@@ -155,13 +155,6 @@ def _describe(db: DuckDBPyConnection, news: _News) -> dict[str, Any]:
         alerts = _rows(db, _ALERTS, **names, state=state, since=None)
         alerts = [alert for alert in alerts if (alert["worker"] or "") in news.unsilenced]
     return describe(*group.key, state, group.seen_at, alerts)
-
-
-def _unsilenced(
-    key: _Key, workers: Iterable[str], silences: Sequence[tuple[str, ...]]
-) -> frozenset[str]:
-    patterns = [worker for *globs, worker in silences if all(map(matches, key, globs))]
-    return frozenset(w for w in workers if not any(matches(w, pattern) for pattern in patterns))
 
 
 def _rows(db: DuckDBPyConnection, sql: str, **params: object) -> list[dict[str, Any]]:
