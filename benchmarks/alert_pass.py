@@ -8,6 +8,8 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+from stepwatch.alerts.live import SAVE_EVERY_SECONDS
+from stepwatch.alerts.state_file import FILE_NAME
 from tests.support.pipeline import Pipeline
 
 WORKERS, HISTORY, NEW, PASSES, TARGET_SECONDS = 10_000, 2_000, 10, 8, 10
@@ -36,35 +38,61 @@ ADD_WORKERS = """
 
 def main():
     start = int(time.time()) - HISTORY
+    step = HISTORY
     with tempfile.TemporaryDirectory() as folder, closing(Pipeline(Path(folder))) as pipeline:
 
-        def add_steps(first, stop):
+        def add_steps(first, stop, new=NEW):
             with pipeline.store.transaction() as db:
-                sizes = {"start": start, "workers": WORKERS, "new": NEW}
+                sizes = {"start": start, "workers": WORKERS, "new": new}
                 db.execute(ADD_STEPS.format(first=first, stop=stop, **sizes))
 
-        def timed_pass():
+        def timed(work):
             began = time.perf_counter()
-            pipeline.judge(datetime.now(UTC))
-            return time.perf_counter() - began
+            return work(), time.perf_counter() - began
+
+        def catch_up():
+            """The seconds of each pass, until no series waits."""
+            passes, waiting = [], True
+            while waiting:
+                waiting, seconds = timed(lambda: pipeline.alerts.run_pass(datetime.now(UTC)))
+                passes.append(seconds)
+            return passes
+
+        def advance(count=NEW):
+            nonlocal step
+            add_steps(step, step + count, count)
+            step += count
+            return catch_up()
 
         for first in range(0, HISTORY, 200):
             add_steps(first, first + 200)
         with pipeline.store.transaction() as db:
             db.execute(ADD_WORKERS)
             db.execute("DELETE FROM internal.stale_series WHERE since < ?", [_last(start)])
-        cold = timed_pass()
-        passes = []
-        for first in range(HISTORY, HISTORY + PASSES * NEW, NEW):
-            add_steps(first, first + NEW)
-            passes.append(timed_pass())
+        pipeline.restart_alerts()
+        cold = catch_up()
+        steady = [seconds for _ in range(PASSES) for seconds in advance()]
+        _, saving = timed(pipeline.alerts.save)
+        saved_mib = (Path(folder) / FILE_NAME).stat().st_size / 2**20
+        pipeline.restart_alerts()
+        stopped = advance()
+        # Killed just before the next save, at a step a second.
+        advance(SAVE_EVERY_SECONDS - NEW)
+        pipeline.restart_alerts()
+        killed = advance()
         firing = pipeline.tuples(
             "SELECT worker, count(*) FROM alerts WHERE state = 'firing' GROUP BY 1"
         )
-    print(f"first pass after a restart: {cold:.1f} s")
-    print(f"later passes: median {statistics.median(passes):.1f} s, slowest {max(passes):.1f} s")
+    print(f"steady pass: median {statistics.median(steady):.1f} s, slowest {max(steady):.1f} s")
+    print(f"saving the state: {saving:.1f} s, {saved_mib:.0f} MiB")
+    restarts = {"state saved at the stop": stopped, "the oldest state": killed, "no state": cold}
+    for name, passes in restarts.items():
+        print(
+            f"restart with {name}: first pass {passes[0]:.1f} s, slowest {max(passes):.1f} s, "
+            f"caught up after {len(passes)} in {sum(passes):.1f} s"
+        )
     assert firing == [("0", WORKERS // 100)], firing
-    return 0 if max(passes) < TARGET_SECONDS else 1
+    return 0 if max(max(steady) + saving, *stopped, *killed, *cold) < TARGET_SECONDS else 1
 
 
 def _last(start):

@@ -63,9 +63,6 @@ class Episodes:
         episodes._resolved_at = {Key(*key): at for *key, at in db.execute(_RESOLVED).fetchall()}
         return episodes
 
-    def is_firing(self, key: Key) -> bool:
-        return key in self.open and self.open[key].state == "firing"
-
     def count_others(self, key: Key) -> int:
         """How many other workers have this same trouble now."""
         workers = self._workers[key._replace(worker=None)]

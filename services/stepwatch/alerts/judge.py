@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
 import duckdb
 import numpy as np
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 # A cause takes several queries. When a whole fleet leaks, the rest get theirs in later passes.
 _CAUSES_AT_ONCE = 50
+_SERIES_IN_A_PIECE = 100
+
+Arrival = tuple[Series, str | None, Points, float]
 
 
 @dataclass
@@ -32,6 +36,14 @@ class _Followed:
     watches: dict[str, Watch]
     blocks: Blocks | None
     last_seconds: float = -np.inf
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """A piece of a judge's state. It is no copy, so it is saved before the judge goes on."""
+
+    followed: dict[Series, dict[str | None, _Followed]]
+    peers: dict[tuple[str, str, str], Peers]
 
 
 class Judge:
@@ -58,6 +70,28 @@ class Judge:
         self._peers = {key: peers for key, peers in self._peers.items() if key[:2] in runs}
         self._earlier = {key: peaks for key, peaks in self._earlier.items() if key in runs}
 
+    def remember(self) -> Iterator[Remembered]:
+        followed = iter(self._followed.items())
+        while piece := dict(islice(followed, _SERIES_IN_A_PIECE)):
+            yield Remembered(piece, {})
+        for group, peers in self._peers.items():
+            yield Remembered({}, {group: peers})
+
+    def recall(self, pieces: Iterable[Remembered]) -> None:
+        for piece in pieces:
+            self._followed.update(piece.followed)
+            self._peers.update(piece.peers)
+
+    def seen_seconds(self, series: Series) -> list[float]:
+        """The time of a followed series' last point, for each allocator and for its latency."""
+        return [followed.last_seconds for followed in self._followed[series].values()]
+
+    def discard(self, series: Series) -> None:
+        """For state that proved wrong. Unlike an idle series, it no longer counts as a peer."""
+        del self._followed[series]
+        if peers := self._peers.get((series.job, series.run, series.phase)):
+            peers.forget(Key(*series, None, "straggler"))
+
     @contextmanager
     def guarded(self, rule: str) -> Iterator[None]:
         """A rule's failure is noted, and stops no other. The store's own failures pass through."""
@@ -74,7 +108,7 @@ class Judge:
         self,
         db: DuckDBPyConnection,
         episodes: Episodes,
-        arrivals: Iterable[tuple[Series, str | None, Points, float]],
+        arrivals: Iterable[Arrival],
     ) -> list[Finding]:
         """Each arrival ends with the time before which an earlier process judged its points.
 
@@ -103,7 +137,9 @@ class Judge:
                 blocks += [(block, key) for block in followed.blocks.add(points)]
         with self.guarded("straggler"):
             for block, key in sorted(blocks, key=lambda item: (item[0].seconds, item[1].worker)):
-                findings += self._peers_of(key).judge(key, block, episodes.is_firing(key))
+                alert = episodes.open.get(key)
+                fired = alert.fired_at if alert else None
+                findings += self._peers_of(key).judge(key, block, fired)
         return findings
 
     def record(self, db: DuckDBPyConnection, episodes: Episodes, findings: list[Finding]) -> None:

@@ -1,31 +1,30 @@
 """One alert pass over what ingest has marked stale."""
 
 import logging
-from collections.abc import Iterator
-from datetime import datetime, timedelta
+import time
+from collections.abc import Callable, Iterable
+from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import AlertSettings, Rules
+from stepwatch.alerts.arrivals import Arrivals
 from stepwatch.alerts.episodes import Episodes
-from stepwatch.alerts.findings import Finding, Key, Points
-from stepwatch.alerts.judge import Judge
+from stepwatch.alerts.findings import Finding, Key
+from stepwatch.alerts.judge import Arrival, Judge
 from stepwatch.alerts.rules import non_finite
 from stepwatch.alerts.rules.sql import run_sql_rule
 from stepwatch.alerts.rules.stalled import find_stalls
-from stepwatch.alerts.series import Series, read_points
+from stepwatch.alerts.state_file import StateFile
 from stepwatch.store.database import Store
 
 log = logging.getLogger(__name__)
 
-_HISTORY = timedelta(days=7)
-_IDLE = timedelta(hours=1)
-_NEW_SERIES_AT_ONCE = 500
+SAVE_EVERY_SECONDS = 120
+_ADOPTING_SECONDS = 4
 
-_STALE = """
-    SELECT job, run, worker, phase, min(since), min(workers.started_at)
-    FROM internal.stale_series LEFT JOIN internal.workers USING (job, run, worker)
-    GROUP BY ALL ORDER BY job, run"""
+# When the store was made. A backup shares it, and `Arrivals` tells that apart series by series.
+_STORE_ID = "SELECT min(applied_at)::VARCHAR FROM internal.migrations"
 
 # An alert outlives its worker by a day, to be seen. An import has no heartbeat, so it stays.
 _OVER = """
@@ -39,25 +38,49 @@ _OVER = """
 class LiveAlerts:
     """Runs beside ingest, but not beside itself. What a crash interrupts stays marked."""
 
-    def __init__(self, store: Store, settings: AlertSettings) -> None:
+    def __init__(
+        self, store: Store, settings: AlertSettings, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._store = store
         self._settings = settings
-        self._judge = Judge(settings)
-        self._touched: dict[Series, datetime] = {}
+        self._clock = clock
+        self._next_save = clock() + SAVE_EVERY_SECONDS
+        with store.cursor() as db:
+            [(store_id,)] = db.execute(_STORE_ID).fetchall()
+        self._file = StateFile(store.folder, settings, store_id)
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._judge = Judge(self._settings)
+        self._arrivals = Arrivals(self._judge, self._file)
 
     def run(self, now: datetime) -> None:
+        """Judge all that is marked, in as many passes as that takes."""
+        while self.run_pass(now):
+            pass
+
+    def run_pass(self, now: datetime) -> int:
+        """Judge the followed series, and adopt others for a few seconds. Returns how many wait."""
+        began = self._clock()
+        saving = began >= self._next_save
+        # A save takes the place of most of the adopting, so that the pass is no longer for it.
+        deadline = began + (0 if saving else _ADOPTING_SECONDS)
         try:
             with self._store.transaction() as db:
-                self._run(db, now)
+                self._run(db, now, self._arrivals.read(db, now, lambda: self._clock() < deadline))
         except BaseException:
             # It has seen steps that the store still marks as new.
-            self._judge, self._touched = Judge(self._settings), {}
+            self._start_over()
             raise
-        idle = [series for series, at in self._touched.items() if now - at > _IDLE]
-        if idle:
-            self._judge.unfollow(idle)
-            for series in idle:
-                del self._touched[series]
+        self._arrivals.forget_idle(now)
+        if saving:
+            self.save()
+        return self._arrivals.waiting
+
+    def save(self) -> None:
+        """Keep the rules' state for the next process. It needs no store, and no pass may run."""
+        self._next_save = self._clock() + SAVE_EVERY_SECONDS
+        self._arrivals.save()
 
     def drop_removed_rules(self, now: datetime) -> None:
         """Resolve what is open of rules that are gone or turned off. Only a server knows that."""
@@ -70,10 +93,10 @@ class LiveAlerts:
                     episodes.apply(Finding(key, "quiet", now.timestamp()))
             episodes.save(db)
 
-    def _run(self, db: DuckDBPyConnection, now: datetime) -> None:
+    def _run(self, db: DuckDBPyConnection, now: datetime, arrivals: Iterable[Arrival]) -> None:
         judge, episodes = self._judge, Episodes.load(db)
         judge.failures = {}
-        judge.record(db, episodes, judge.find(db, episodes, self._arrivals(db, now)))
+        judge.record(db, episodes, judge.find(db, episodes, arrivals))
         with judge.guarded("stalled"):
             judge.record(db, episodes, list(find_stalls(db, judge.rules_for, episodes)))
         with judge.guarded("non_finite"):
@@ -89,23 +112,6 @@ class LiveAlerts:
             if key.rule not in own:
                 episodes.apply(Finding(key, "quiet", now.timestamp()))
         episodes.save(db)
-
-    def _arrivals(
-        self, db: DuckDBPyConnection, now: datetime
-    ) -> Iterator[tuple[Series, str | None, Points, float]]:
-        followed, new, since = [], [], {}
-        for *names, first_new, began in db.execute(_STALE).fetchall():
-            series = Series(*names)
-            self._touched[series], since[series] = now, first_new.timestamp()
-            if self._judge.follows(series):
-                followed.append((series, first_new))
-            else:
-                new.append((series, min(first_new, max(began or first_new, first_new - _HISTORY))))
-        db.execute("DELETE FROM internal.stale_series")
-        chunks = [new[i : i + _NEW_SERIES_AT_ONCE] for i in range(0, len(new), _NEW_SERIES_AT_ONCE)]
-        for wanted in (followed, *chunks):
-            for series, allocator, points in read_points(db, wanted):
-                yield series, allocator, points, since[series]
 
     def _report_failures(self, episodes: Episodes, now: datetime) -> None:
         failing = {

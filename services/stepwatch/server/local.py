@@ -69,6 +69,7 @@ class LocalAccess:
             Consumer(reader, self._store, self._settings.lost_seconds).drain()
         schedule = Schedule(self._store, self._settings)
         schedule.run_now()
+        schedule.save_alerts()
         self._drained = True
         return schedule
 

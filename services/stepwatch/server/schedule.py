@@ -19,12 +19,14 @@ from stepwatch.store.database import Store, first_line
 
 log = logging.getLogger(__name__)
 
+_LAST_PASS_SECONDS = 2
+
 
 @dataclass
 class _Job:
     name: str
     seconds: float
-    work: Callable[[], None]
+    work: Callable[[], object]
     lock: threading.Lock = field(default_factory=threading.Lock)
     problem: str | None = None
 
@@ -33,10 +35,11 @@ class Schedule:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._alerts = alerts = LiveAlerts(store, settings.alerts)
         self._store, self._settings = store, settings.alerts
-        self._jobs = [
-            _Job("rollups", settings.rollup_seconds, lambda: refresh_rollups(store)),
-            _Job("alerts", settings.alert_seconds, lambda: alerts.run(datetime.now(UTC))),
-        ]
+        self._rolling = _Job("rollups", settings.rollup_seconds, lambda: refresh_rollups(store))
+        self._judging = _Job(
+            "alerts", settings.alert_seconds, lambda: alerts.run_pass(datetime.now(UTC))
+        )
+        self._jobs = [self._rolling, self._judging]
         self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
         self._stopped = False
 
@@ -45,9 +48,20 @@ class Schedule:
         return next((job.problem for job in (*self._jobs, self._notifying) if job.problem), None)
 
     def run_now(self) -> None:
-        for job in self._jobs:
-            with job.lock:
-                job.work()
+        """Returns when everything stored so far is rolled up and judged."""
+        with self._rolling.lock:
+            self._rolling.work()
+        with self._judging.lock:
+            while self._alerts.run_pass(datetime.now(UTC)):
+                pass
+
+    def save_alerts(self) -> None:
+        """For a process about to end. Behind a long pass it gives up, and the last save stands."""
+        if self._judging.lock.acquire(timeout=_LAST_PASS_SECONDS):
+            try:
+                self._alerts.save()
+            finally:
+                self._judging.lock.release()
 
     def notify_now(self) -> None:
         """For a process that will not be there later, so it waits for no group to gather."""
@@ -59,7 +73,7 @@ class Schedule:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Leaving does not wait for a pass: closing the store interrupts it."""
+        """Leaving hardly waits for a pass: closing the store interrupts it."""
         # It warns whenever a pass outlasts its interval, which here is no fault.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._alerts.drop_removed_rules(datetime.now(UTC))
@@ -79,6 +93,7 @@ class Schedule:
         finally:
             self._stopped = True
             scheduler.shutdown(wait=False)
+            self.save_alerts()
 
     def _tick(self, job: _Job) -> None:
         try:

@@ -1,12 +1,13 @@
 """`latency_regression` and `straggler`, on the medians of blocks of untraced steps."""
 
 from collections import deque
+from datetime import datetime
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.alerts.findings import Finding, Key, Points, State, as_step
+from stepwatch.alerts.findings import Finding, Key, Points, State, as_step, as_time
 
 _BLOCK_STEPS = 20
 _CONFIRMING_BLOCKS = 3
@@ -113,13 +114,22 @@ class Peers:
         self._typical_ms = 0.0
         self._blocks_until_update = 0
 
-    def judge(self, key: Key, block: Block, firing: bool) -> list[Finding]:
+    def judge(self, key: Key, block: Block, fired_at: datetime | None) -> list[Finding]:
+        """`fired_at` is that of the worker's open alert."""
         self._latest[key] = block.median_ms
         if len(self._latest) < 2:
             return []
         if key not in self._slowness:
-            self._slowness[key] = _Slowness(key, self._ratio, firing)
+            self._slowness[key] = _Slowness(key, self._ratio, fired_at is not None)
+        if fired_at is not None and fired_at == as_time(block.seconds):
+            # A replay may meet the workers in another order. What fired has to resolve even so.
+            self._slowness[key] = _Slowness(key, self._ratio, firing=True)
+            return []
         return self._slowness[key].judge(block, self._others_ms(key), "on the other workers")
+
+    def forget(self, key: Key) -> None:
+        self._latest.pop(key, None)
+        self._slowness.pop(key, None)
 
     def _others_ms(self, key: Key) -> float:
         if len(self._latest) <= 32:

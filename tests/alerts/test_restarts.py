@@ -1,0 +1,191 @@
+"""The saved state: a restart reads little and changes no alert, and a bad cache does no harm."""
+
+import itertools
+import os
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts import arrivals, state_file
+from stepwatch.alerts.live import SAVE_EVERY_SECONDS, LiveAlerts
+from stepwatch.alerts.state_file import FILE_NAME, StateFile
+from stepwatch.server.schedule import Schedule
+from stepwatch.settings import load
+from stepwatch.wire.envelope import Origin
+from tests.alerts.test_rules import EPISODES, MIB, START, at, feed
+from tests.support.pipeline import Pipeline, make_step
+
+MARKED = "SELECT count(DISTINCT worker) FROM internal.stale_series"
+
+
+@pytest.fixture
+def steps_read(monkeypatch):
+    """The step numbers that passes have read from the store."""
+    numbers, read_points = set(), arrivals.read_points
+
+    def spy(db, wanted):
+        for series, allocator, points in read_points(db, wanted):
+            numbers.update(points.steps.tolist())
+            yield series, allocator, points
+
+    monkeypatch.setattr(arrivals, "read_points", spy)
+    return numbers
+
+
+def cache(pipeline):
+    return pipeline.store.folder / FILE_NAME
+
+
+def troubled(pipeline, numbers):
+    """Worker 0 leaks and stops, 1 nears its limit twice, and 2 is slow for a while."""
+
+    def size(n, worker):
+        return {"0": min(n, 500), "1": (n in (420, 850)) * 2800, "2": 0}[worker] * MIB
+
+    def ms(n, worker):
+        return 30 if worker == "2" and 380 <= n < 700 else 10
+
+    feed(pipeline, numbers, size, ms, workers="012", every=200)
+
+
+@pytest.mark.parametrize(("saved", "killed"), [(400, 400), (200, 600), (400, 1000), (0, 600)])
+def test_alerts_after_a_kill_are_those_of_no_restart(pipeline, tmp_path, saved, killed):
+    with closing(Pipeline(tmp_path / "unbroken")) as unbroken:
+        troubled(unbroken, range(1600))
+        expected = unbroken.rows("FROM alerts ORDER BY ALL")
+    assert [alert["state"] for alert in expected] == ["resolved"] * 5
+
+    feed(pipeline, range(1), run="bystander")
+    troubled(pipeline, range(saved))
+    pipeline.alerts.save()
+    troubled(pipeline, range(saved, killed))
+    pipeline.restart_alerts()
+    troubled(pipeline, range(killed, 1600))
+    assert pipeline.rows("FROM alerts ORDER BY ALL") == expected
+
+
+def test_straggler_resolves_though_the_replay_would_not_have_fired(pipeline):
+    feed(pipeline, range(20), workers="01")
+    pipeline.alerts.save()
+    # Worker 1 is judged against worker 0's past, since 0's equally slow steps come later.
+    feed(pipeline, range(20, 100), ms=lambda *_: 30, workers="1")
+    feed(pipeline, range(20, 100), ms=lambda *_: 30, workers="0")
+    assert pipeline.tuples(EPISODES) == [("straggler", "1", "firing", 79, None)]
+    pipeline.restart_alerts()
+    feed(pipeline, range(100, 200), ms=lambda *_: 30, workers="01")
+    assert pipeline.tuples(EPISODES) == [("straggler", "1", "resolved", 79, 139)]
+
+
+def test_restart_reads_only_the_steps_since_the_periodic_save(pipeline, steps_read):
+    seconds = [0]
+    pipeline.alerts = LiveAlerts(pipeline.store, AlertSettings(), lambda: seconds[0])
+    feed(pipeline, range(100))
+    assert not cache(pipeline).exists()
+    seconds[0] = SAVE_EVERY_SECONDS
+    feed(pipeline, range(100, 200))
+    steps_read.clear()
+    feed(pipeline, range(200, 210), restart=True)
+    assert steps_read == set(range(149, 210))
+
+
+def test_server_saves_when_it_stops(pipeline):
+    pipeline.send_steps([make_step(peak_bytes=MIB)])
+    schedule = Schedule(pipeline.store, load())
+    with schedule.running():
+        schedule.run_now()
+        assert not cache(pipeline).exists()
+    assert cache(pipeline).exists()
+
+
+@pytest.mark.parametrize("fault", ["cut", "unended", "flipped", "code", "settings", "store"])
+def test_unusable_cache_is_dropped_and_history_read(
+    pipeline, tmp_path, monkeypatch, steps_read, fault
+):
+    feed(pipeline, range(100))
+    pipeline.alerts.save()
+    content = cache(pipeline).read_bytes()
+    if fault == "code":
+        monkeypatch.setattr(state_file, "code_digest", lambda: "other")
+    elif fault == "store":
+        with closing(Pipeline(tmp_path / "other")) as other:
+            feed(other, range(100))
+            other.alerts.save()
+            content = cache(other).read_bytes()
+    damaged = {
+        "cut": content[:500],
+        "unended": content[:-12],
+        "flipped": content[:900] + bytes([content[900] ^ 1]) + content[901:],
+    }
+    cache(pipeline).write_bytes(damaged.get(fault, content))
+    pipeline.restart_alerts(**({"straggler": {"ratio": 2}} if fault == "settings" else {}))
+    steps_read.clear()
+    feed(pipeline, range(100, 110))
+    assert steps_read == set(range(110))
+    assert not cache(pipeline).exists()
+
+
+@pytest.mark.parametrize("resumed", [100, 250], ids=["steps come again", "steps are lost"])
+def test_cache_ahead_of_a_restored_backup_hides_no_alert(tmp_path, resumed):
+    def size(n, _):
+        return (n >= 150) * 2800 * MIB
+
+    with closing(Pipeline(tmp_path / "live")) as live:
+        feed(live, range(100), size)
+    shutil.copytree(tmp_path / "live", tmp_path / "backup")
+    with closing(Pipeline(tmp_path / "live")) as live:
+        feed(live, range(100, 200), size)
+        live.alerts.save()
+    shutil.copy(cache(live), tmp_path / "backup")
+    with closing(Pipeline(tmp_path / "backup")) as restored:
+        feed(restored, range(resumed, 300), size)
+        fired = restored.tuples("SELECT fired_step FROM alerts WHERE rule = 'memory_limit'")
+    assert fired == [(max(resumed, 150),)]
+
+
+def test_loading_builds_only_state(tmp_path):
+    class Stranger:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    file = StateFile(tmp_path, AlertSettings(), "store")
+    file.write([np.eye(3, dtype=np.float32)[:, 1:], np.float64(START)])
+    array, number = file.read()
+    assert (array.tolist(), array.dtype, number) == ([[0, 0], [1, 0], [0, 1]], np.float32, START)
+    for piece in (Stranger(), np.array([None]), arrivals.Arrivals, LiveAlerts.run):
+        file.write([1, piece])
+        assert file.read() == []
+    assert not (tmp_path / "made").exists()
+
+
+def test_failed_save_keeps_the_earlier_file(tmp_path, caplog):
+    def filling_disk():
+        yield 2
+        raise OSError("No space left on device")
+
+    file = StateFile(tmp_path, AlertSettings(), "store")
+    file.write([1])
+    file.write(filling_disk())
+    assert file.read() == [1]
+    assert [path.name for path in tmp_path.glob("alerts.*")] == [FILE_NAME]
+    assert "No space left" in caplog.text
+
+
+def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monkeypatch):
+    monkeypatch.setattr(arrivals, "_SERIES_AT_ONCE", 1)
+    slow_clock = itertools.count(0, 5).__next__
+    pipeline.alerts = LiveAlerts(pipeline.store, AlertSettings(), slow_clock)
+    feed(pipeline, range(5), workers="9")
+    for worker in "0123":
+        pipeline.send_steps([make_step(0, 0, MIB)], Origin("a", worker, worker))
+    with monkeypatch.context() as unjudged:
+        unjudged.setattr(pipeline, "judge", lambda _: None)
+        feed(pipeline, range(5, 10), lambda *_: 2800 * MIB, workers="89")
+
+    assert pipeline.alerts.run_pass(at(10)) == pipeline.value(MARKED) == 4
+    assert pipeline.tuples("SELECT worker FROM alerts") == [("9",)]
+    pipeline.judge(at(10))
+    assert pipeline.value(MARKED) == 0
+    assert pipeline.tuples(EPISODES) == [("memory_limit", w, "firing", 5, None) for w in "89"]
