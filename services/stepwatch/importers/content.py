@@ -4,6 +4,7 @@ import codecs
 import gzip
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from stepwatch.errors import BadInputError
@@ -43,33 +44,25 @@ def read_content(path: Path) -> bytes:
 
 def as_text(content: bytes) -> str | None:
     """None if it is not text. Windows tools write byte-order marks, and PowerShell UTF-16."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else _with_plain_line_ends(text)
+    text = _decode(content, ["utf-8-sig"])
+    return None if text is None or "\0" in text else text
 
 
 def as_exported_text(content: bytes) -> str | None:
     """Also takes what spreadsheets and databases save: Windows-1252, bare UTF-16, NUL padding."""
-    encodings = [name for mark, name in _MARKS if content.startswith(mark)][:1]
-    if not encodings:
-        encodings = ["utf-8-sig", "cp1252"]
-        for name, high_bytes in (("utf-16-le", content[1:16:2]), ("utf-16-be", content[:16:2])):
-            if not any(high_bytes):
-                encodings.insert(0, name)
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if _CONTROL.search(text, 0, 4096):
-            return None
-        # DOS tools end a file with Ctrl-Z, and joined files keep their marks.
-        return _with_plain_line_ends(text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"))
+    halves = (("utf-16-be", content[:16:2]), ("utf-16-le", content[1:16:2]))
+    bare = [name for name, high_bytes in halves if not any(high_bytes)]
+    text = _decode(content, [*bare, "utf-8-sig", "cp1252"])
+    if text is None or _CONTROL.search(text, 0, 4096):
+        return None
+    # DOS tools end a file with Ctrl-Z, and joined files keep their marks.
+    return text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a")
+
+
+def _decode(content: bytes, guesses: list[str]) -> str | None:
+    """By its byte-order mark, or else by the first guess that fits. Lines end in a line feed."""
+    marked = [name for mark, name in _MARKS if content.startswith(mark)]
+    for encoding in marked[:1] or guesses:
+        with suppress(UnicodeDecodeError):
+            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     return None
-
-
-def _with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
