@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Option, Typer
 
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_result, say
@@ -23,7 +23,10 @@ _ALERTS = """
 _IN_BRIEF = ["state", "rule", "job", "run", "worker", "fired_step", "summary"]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
+commands = Typer()
 
+
+@commands.command()
 def alerts(
     job: Job = None, style: Output = Format.TABLE, data: Data = None, url: Url = None
 ) -> None:
@@ -40,6 +43,7 @@ def alerts(
     _print_alerts(result, style)
 
 
+@commands.command()
 def backtest(
     job: Job = None,
     rule: Annotated[str | None, Option(help="Only this rule.")] = None,
@@ -58,6 +62,7 @@ def backtest(
     _print_alerts(result, style)
 
 
+@commands.command()
 def silence(
     job: Annotated[str | None, Option(help="A glob. Without it, silences are listed.")] = None,
     run: Annotated[str, Option(help="A glob.")] = "*",

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, Typer
 
 from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
@@ -18,7 +18,10 @@ from stepwatch.topics.transport import Transport
 from stepwatch.wire.envelope import Sealer, check_name
 from stepwatch.wire.phase import parse_phase
 
+commands = Typer()
 
+
+@commands.command("import")
 def import_files(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files or folders.")],
     job: Annotated[str, Option(help="The job that they belong to.")],

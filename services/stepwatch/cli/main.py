@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli import alerting, importing, reading, resending, services, watching
+from stepwatch.cli import (
+    alerting,
+    exporting,
+    importing,
+    inspecting,
+    keeping,
+    reading,
+    resending,
+    services,
+    watching,
+)
 from stepwatch.cli.output import say
 from stepwatch.errors import StepwatchError, UsageError
 
@@ -20,17 +30,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(services.demo)
-app.command()(services.serve)
-app.command()(services.gateway)
-app.command()(services.consumer)
-app.command("import")(importing.import_files)
-app.command()(resending.resend)
-app.command()(reading.sql)
-app.command()(alerting.alerts)
-app.command()(alerting.silence)
-app.command()(alerting.backtest)
-app.command()(watching.watch)
+for _module in (
+    *(services, importing, resending),
+    *(reading, inspecting, alerting, watching),
+    *(exporting, keeping),
+):
+    app.add_typer(_module.commands)
 
 
 def _print_version(wanted: bool) -> None:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Typer
 
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_result
@@ -21,6 +21,10 @@ def fetch(settings: Settings, query: str, params: Mapping[str, Any]) -> "Result"
         return access.query(query, params)
 
 
+commands = Typer()
+
+
+@commands.command()
 def sql(
     query: Annotated[str, Argument(help="One SELECT, or - to read it from standard input.")],
     style: Output = Format.TABLE,

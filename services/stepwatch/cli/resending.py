@@ -2,6 +2,8 @@
 
 import logging
 
+from typer import Typer
+
 from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
 from stepwatch.client.options import read_options
@@ -9,7 +11,10 @@ from stepwatch.client.shipper import Shipper
 from stepwatch.client.spool import Spool
 from stepwatch.errors import UnavailableError
 
+commands = Typer()
 
+
+@commands.command()
 def resend(data: Data = None, url: Url = None, kafka: Kafka = None) -> None:
     """Send what jobs that have ended left in this machine's spool for that destination."""
     logging.getLogger("stepwatch").setLevel(logging.ERROR)

@@ -2,13 +2,16 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Option, Typer
 
 from stepwatch.cli.options import Data, Grpc, Http, Kafka
 from stepwatch.server.process import start_logging, stop_on_signals
 from stepwatch.settings import load
 
+commands = Typer()
 
+
+@commands.command()
 def demo(
     seconds: Annotated[int, Option(min=0, help="How long to run; 0 is until Ctrl-C.")] = 40,
     data: Data = None,
@@ -23,6 +26,7 @@ def demo(
     run_demo(load(data=data, kafka=kafka, http=http, grpc=grpc), seconds, stop)
 
 
+@commands.command()
 def serve(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc = None) -> None:
     """Run and supervise the gateway, the consumer, the scheduled jobs and the query API."""
     stop = stop_on_signals()
@@ -35,6 +39,7 @@ def serve(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc 
         run_everything(settings, listener, stop)
 
 
+@commands.command()
 def gateway(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc = None) -> None:
     """Run intake and the tfdbg listener alone. With Kafka, run as many as you need."""
     stop = stop_on_signals()
@@ -44,6 +49,7 @@ def gateway(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grp
     run_gateway(load(data=data, kafka=kafka, http=http, grpc=grpc), stop)
 
 
+@commands.command()
 def consumer(
     drain: Annotated[bool, Option("--drain", help="Catch up, run what is due, and exit.")] = False,
     data: Data = None,

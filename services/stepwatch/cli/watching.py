@@ -4,7 +4,7 @@ import json
 from enum import StrEnum
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 from stepwatch.cli.options import Format, Output
 from stepwatch.cli.output import print_rows, say
@@ -35,6 +35,10 @@ class State(StrEnum):
     READ_WRITE = "READ_WRITE"
 
 
+commands = Typer()
+
+
+@commands.command()
 def watch(
     pattern: Annotated[str, Argument(help="A glob on the node, or on node:slot:DebugOp.")] = "",
     job: Annotated[str, Option(help="Only this job's. Needed with --set.")] = "",

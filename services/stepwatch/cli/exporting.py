@@ -1,0 +1,5 @@
+"""The `export` command."""
+
+from typer import Typer
+
+commands = Typer()

@@ -1,0 +1,5 @@
+"""The commands that describe and compare runs."""
+
+from typer import Typer
+
+commands = Typer()

@@ -1,0 +1,1 @@
+"""What people ask about runs, as plain records that commands and pages both show."""
