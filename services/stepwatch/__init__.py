@@ -4,8 +4,10 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from stepwatch.client.run import Run, init
 from stepwatch.errors import StepwatchError
@@ -16,24 +18,50 @@ if TYPE_CHECKING:
 __all__ = ["Run", "StepwatchError", "init", "query"]
 
 
+@overload
 def query(
     sql: str,
     params: Mapping[str, Any] | None = None,
     *,
     url: str | None = None,
-    data: str | None = None,
-) -> "pyarrow.Table":
-    """Run one read-only SELECT, with `params` bound to `$name`.
+    data: str | PathLike[str] | None = None,
+    stream: Literal[False] = False,
+) -> "pyarrow.Table": ...
 
-    Raises `StepwatchError` if it is refused, or if the row limit would cut its result.
+
+@overload
+def query(
+    sql: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    url: str | None = None,
+    data: str | PathLike[str] | None = None,
+    stream: Literal[True],
+) -> "pyarrow.RecordBatchReader": ...
+
+
+def query(
+    sql: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    url: str | None = None,
+    data: str | PathLike[str] | None = None,
+    stream: bool = False,
+) -> "pyarrow.Table | pyarrow.RecordBatchReader":
+    """Run one read-only SELECT, with `params` bound to `$name`, and return all its rows.
+
+    With `stream`, they come in batches, in bounded memory. Read to the end or close the reader:
+    until then it holds a snapshot, and the data folder too if no server does.
+
+    Raises `StepwatchError`, here or while reading, if the query is refused or cannot finish.
     """
     if find_spec("stepwatch.server") is None:
         raise StepwatchError("query needs the full stepwatch package, not stepwatch-client")
     from stepwatch.server.access import connect
     from stepwatch.settings import load
+    from stepwatch.store.ipc import OwningReader
 
-    with connect(load(url=url, data=data)) as access:
-        result = access.query(sql, params or {})
-    if result.truncated:
-        raise StepwatchError(f"the result is over the limit of {result.table.num_rows:,} rows")
-    return result.table
+    with ExitStack() as opened:
+        access = opened.enter_context(connect(load(url=url, data=data)))
+        reader = opened.enter_context(access.stream(sql, {} if params is None else params))
+        return OwningReader(reader, opened.pop_all().close) if stream else reader.read_all()

@@ -4,12 +4,16 @@ import csv
 import json
 import re
 import sys
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.cli.options import Format
 from stepwatch.terminal import print_table, printable
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from stepwatch.store.guard import Result
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -28,15 +32,29 @@ def print_result(result: "Result", style: Format) -> None:
         say(f"The result was cut at the limit of {len(result.table):,} rows (see query_rows).")
 
 
-def print_rows(names: list[str], rows: list[list[Any]], style: Format) -> None:
+def print_stream(reader: "pyarrow.RecordBatchReader", style: Format) -> None:
+    from stepwatch.store.render import plain_rows
+
+    print_rows(reader.schema.names, chain.from_iterable(map(plain_rows, reader)), style)
+
+
+def print_rows(names: list[str], rows: Iterable[list[Any]], style: Format) -> None:
+    """JSON and CSV are printed as the rows come. If they fail, the JSON is left unclosed."""
+    rows = iter(rows)
+    # A result that fails at once prints nothing.
+    rows = chain(list(islice(rows, 1)), rows)
     if style is Format.JSON:
         keys = _distinct(names)
-        lines = (json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
-        print("[" + ",\n ".join(lines) + "]")
+        sys.stdout.write("[")
+        for index, row in enumerate(rows):
+            line = json.dumps(dict(zip(keys, row, strict=True)))
+            sys.stdout.write(f",\n {line}" if index else line)
+        print("]")
     elif style is Format.CSV:
-        csv.writer(sys.stdout).writerows([_csv_cell(v) for v in row] for row in [names, *rows])
+        lines = ([_csv_cell(value) for value in row] for row in chain([names], rows))
+        csv.writer(sys.stdout).writerows(lines)
     else:
-        print_table(names, rows)
+        print_table(names, list(rows))
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Typer
 
 from stepwatch.cli.options import Data, Format, Output, Url
-from stepwatch.cli.output import print_result
+from stepwatch.cli.output import print_result, print_stream
 from stepwatch.settings import Settings, load
 
 if TYPE_CHECKING:
@@ -31,6 +31,13 @@ def sql(
     data: Data = None,
     url: Url = None,
 ) -> None:
-    """Run a read-only query, whether or not a server is up."""
+    """Run a read-only query, whether or not a server is up. CSV and JSON hold every row."""
+    from stepwatch.server.access import connect
+
     text = sys.stdin.read() if query == "-" else query
-    print_result(fetch(load(data=data, url=url), text, {}), style)
+    settings = load(data=data, url=url)
+    if style is Format.TABLE:
+        print_result(fetch(settings, text, {}), style)
+    else:
+        with connect(settings) as access, access.stream(text, {}) as reader:
+            print_stream(reader, style)

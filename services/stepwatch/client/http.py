@@ -1,10 +1,13 @@
 """Talking to a Stepwatch server with the standard library alone."""
 
 import http.client
+import io
 import json
+import socket
 import threading
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 from stepwatch.errors import BadInputError, UnavailableError
@@ -12,6 +15,7 @@ from stepwatch.topics.contract import Partition, Position
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 _REFUSED_FOR_GOOD = (400, 413, 422)
+_FAILURES = (OSError, UnicodeError, http.client.HTTPException)
 _CONNECT_SECONDS = 5
 _PUBLISH_SECONDS = 30
 
@@ -19,6 +23,30 @@ _PUBLISH_SECONDS = 30
 class Reply(NamedTuple):
     headers: http.client.HTTPMessage
     body: bytes
+
+
+class Body(io.BufferedIOBase):
+    """An answer, read as it arrives. One that breaks off raises `UnavailableError`."""
+
+    def __init__(self, response: http.client.HTTPResponse, server_name: str) -> None:
+        self.headers = response.headers
+        self._response = response
+        self._server_name = server_name
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Fewer than `size` bytes only at the true end."""
+        wanted = None if size is None or size < 0 else size
+        try:
+            data = self._response.read(wanted)
+            # Given a size, http.client does not hold the answer to its Content-Length.
+            if wanted is not None and len(data) < wanted and self._response.length:
+                raise http.client.IncompleteRead(data)
+        except (OSError, http.client.HTTPException) as error:
+            raise UnavailableError(f"the answer from {self._server_name} broke off") from error
+        return data
 
 
 class Server:
@@ -35,6 +63,7 @@ class Server:
             self._connection = kind(parts.hostname, port, timeout=_CONNECT_SECONDS)
         except (ValueError, http.client.InvalidURL) as error:
             raise BadInputError(f"{url!r} is not a server's URL: {error}") from error
+        self._url = url
         self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._base = parts.path.rstrip("/")
         self._timeout_seconds = timeout_seconds
@@ -46,10 +75,29 @@ class Server:
         """Raises `BadInputError` if the server refuses the content, else `UnavailableError`."""
         with self._lock:
             status, reply = self._exchange(method, self._base + path, body, headers or {})
-        if status == 200:
-            return reply
+        if status != 200:
+            self._refuse(status, path, reply.body)
+        return reply
+
+    @contextmanager
+    def stream(
+        self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> Iterator[Body]:
+        """Like `request`, on a connection of its own that the end of the block hangs up."""
+        with closing(Server(self._url, self._timeout_seconds)) as own:
+            try:
+                response = own._send(method, self._base + path, body, headers or {})
+            except _FAILURES as error:
+                raise self._unreachable(error) from error
+            with response:
+                answer = Body(response, self._name)
+                if response.status != 200:
+                    self._refuse(response.status, path, answer.read())
+                yield answer
+
+    def _refuse(self, status: int, path: str, body: bytes) -> NoReturn:
         try:
-            detail = str(json.loads(reply.body)["detail"])
+            detail = str(json.loads(body)["detail"])
         except (ValueError, KeyError, TypeError):
             # Not our answer but a proxy's, or another program's, so the content may be fine.
             raise UnavailableError(f"{self._name} answered {status} to {path}") from None
@@ -62,22 +110,40 @@ class Server:
     ) -> tuple[int, Reply]:
         reused = self._connection.sock is not None
         try:
-            if not reused:
-                self._connection.connect()
-                self._connection.sock.settimeout(self._timeout_seconds)
-            self._connection.request(method, path, body, headers)
-            response = self._connection.getresponse()
+            response = self._send(method, path, body, headers)
             return response.status, Reply(response.headers, response.read())
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
+        except _FAILURES as error:
             self._connection.close()
             # The server may have closed an idle connection. Every request of ours can be repeated.
             if reused and isinstance(error, ConnectionError):
                 return self._exchange(method, path, body, headers)
-            reason = getattr(error, "strerror", None) or repr(error)
-            raise UnavailableError(f"cannot reach Stepwatch at {self._name}: {reason}") from error
+            raise self._unreachable(error) from error
+
+    def _send(
+        self, method: str, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> http.client.HTTPResponse:
+        if self._connection.sock is None:
+            self._connection.connect()
+            self._connection.sock.settimeout(self._timeout_seconds)
+            if self._timeout_seconds is None:
+                _notice_silence(self._connection.sock)
+        self._connection.request(method, path, body, headers)
+        return self._connection.getresponse()
+
+    def _unreachable(self, error: Exception) -> UnavailableError:
+        reason = getattr(error, "strerror", None) or repr(error)
+        return UnavailableError(f"cannot reach Stepwatch at {self._name}: {reason}")
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _notice_silence(connection: socket.socket) -> None:
+    """A machine that loses power hangs up on nobody, and a read would wait for ever."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 class GatewayPublisher:

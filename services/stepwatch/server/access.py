@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, Protocol
+
+import pyarrow as pa
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
@@ -22,7 +24,13 @@ _PATIENCE_SECONDS = 15
 class Access(Protocol):
     def publisher(self) -> Publisher: ...
 
-    def query(self, sql: str, params: Mapping[str, Any]) -> Result: ...
+    def query(self, sql: str, params: Mapping[str, Any]) -> Result:
+        """At most `query_rows` rows."""
+
+    def stream(
+        self, sql: str, params: Mapping[str, Any]
+    ) -> AbstractContextManager[pa.RecordBatchReader]:
+        """Every row, from one snapshot. Reading raises `StepwatchError` rather than end early."""
 
     def wait(self, positions: Sequence[Position]) -> list[str]:
         """Block until these are stored and rolled up. Returns why any became dead letters."""

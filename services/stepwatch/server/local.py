@@ -1,9 +1,11 @@
 """A data folder that no server holds, opened for the length of one command."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import Any
+
+import pyarrow as pa
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.backtest import backtest
@@ -15,6 +17,8 @@ from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, Result, run_query
+from stepwatch.store.params import as_sent
+from stepwatch.store.stream import Stream
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport
 
@@ -25,6 +29,7 @@ class LocalAccess:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._transport = Transport.of(settings)
+        self._limits = Limits(settings.query_seconds, settings.query_rows)
         self._opened = ExitStack()
         self._drained = False
 
@@ -38,8 +43,13 @@ class LocalAccess:
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
         self._freshen()
-        limits = Limits(self._settings.query_seconds, self._settings.query_rows)
-        return run_query(self._store, sql, params, limits)
+        return run_query(self._store, sql, as_sent(params), self._limits)
+
+    @contextmanager
+    def stream(self, sql: str, params: Mapping[str, Any]) -> Iterator[pa.RecordBatchReader]:
+        self._freshen()
+        with closing(Stream(self._store, sql, as_sent(params), self._limits)) as stream:
+            yield pa.RecordBatchReader.from_batches(stream.schema, stream)
 
     def wait(self, positions: Sequence[Position]) -> list[str]:
         if self._settings.kafka is not None:

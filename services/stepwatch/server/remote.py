@@ -1,16 +1,19 @@
 """A running server, as a command sees it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pyarrow as pa
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
-from stepwatch.client.http import GatewayPublisher, Reply, Server
+from stepwatch.client.http import Body, GatewayPublisher, Reply, Server
 from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.store.guard import Result
+from stepwatch.store.ipc import read_stream
+from stepwatch.store.params import encode_params
 from stepwatch.store.render import ARROW
 from stepwatch.topics.contract import Position, Publisher
 
@@ -36,7 +39,13 @@ class RemoteAccess:
         return GatewayPublisher(self._url)
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
-        return self._fetch("/v1/query", {"sql": sql, "params": dict(params)})
+        return self._fetch("/v1/query", {"sql": sql, "typed_params": encode_params(params)})
+
+    @contextmanager
+    def stream(self, sql: str, params: Mapping[str, Any]) -> Iterator[pa.RecordBatchReader]:
+        query = {"sql": sql, "typed_params": encode_params(params)}
+        with self._download("/v1/query/stream", query, ARROW) as body:
+            yield read_stream(body)
 
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         # The receivers' URLs are secrets, and a backtest has no use for them.
@@ -69,6 +78,11 @@ class RemoteAccess:
     def _post(self, path: str, body: object, accept: str = "application/json") -> Reply:
         headers = {"Content-Type": "application/json", "Accept": accept}
         return self._server.request("POST", path, json.dumps(body).encode(), headers)
+
+    def _download(self, path: str, body: object, accept: str) -> AbstractContextManager[Body]:
+        """Like `_post`, for an answer that may not fit in memory."""
+        headers = {"Content-Type": "application/json", "Accept": accept}
+        return self._server.stream("POST", path, json.dumps(body).encode(), headers)
 
     def close(self) -> None:
         self._server.close()

@@ -1,4 +1,4 @@
-"""Every query that a user writes goes through `run_query`.
+"""Every query that a user writes goes through `start_query`, by `run_query` or as a stream.
 
 It guards trusted colleagues against mistakes, and is no sandbox: one huge value can outlast the
 time limit and outgrow the memory limit.
@@ -36,6 +36,8 @@ _READ_ONLY = "only one SELECT statement can be run; the store is read-only"
 class Limits:
     seconds: float
     rows: int
+    # How long a stream waits for its reader. An open snapshot holds back checkpoints.
+    idle_seconds: float = 300
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,42 @@ def run_query(
     store: Store, sql: str, params: Mapping[str, Any], limits: Limits, as_of: datetime | None = None
 ) -> Result:
     """Parameters are bound to `$name`. A refused, wrong or slow query raises `BadInputError`."""
-    with store.cursor() as db, _deadline(db, limits.seconds) as expired:
+    with (
+        store.cursor() as db,
+        guarded(db, limits.seconds),
+        start_query(db, sql, params, min(limits.rows + 1, 65_536), as_of) as reader,
+    ):
+        return _fetch(reader, limits.rows)
+
+
+def start_query(
+    db: DuckDBPyConnection,
+    sql: str,
+    params: Mapping[str, Any],
+    batch_rows: int,
+    as_of: datetime | None = None,
+) -> pa.RecordBatchReader:
+    """Check the query and start it on one snapshot. Call this, and read, inside `guarded`."""
+    _check(db, sql)
+    if as_of is not None:
+        rewind(db, as_of)
+    db.execute("BEGIN TRANSACTION READ ONLY")
+    return db.sql(sql, params=dict(params)).to_arrow_reader(batch_rows)
+
+
+@contextmanager
+def guarded(db: DuckDBPyConnection, seconds: float) -> Iterator[None]:
+    """Stops the block after `seconds`, and turns the query's faults into `BadInputError`."""
+    with _deadline(db, seconds) as expired:
         try:
-            _check(db, sql)
-            if as_of is not None:
-                rewind(db, as_of)
-            db.execute("BEGIN TRANSACTION READ ONLY")
-            relation = db.sql(sql, params=dict(params))
-            with relation.to_arrow_reader(min(limits.rows + 1, 65_536)) as reader:
-                return _fetch(reader, limits.rows)
+            yield
         except (duckdb.FatalException, duckdb.ConnectionException):
             raise
         # An error that comes up while fetching arrives through Arrow, as one of its own.
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if expired.is_set():
                 raise BadInputError(
-                    f"the query was stopped at the limit of {limits.seconds:g} seconds"
+                    f"the query was stopped at the limit of {seconds:g} seconds"
                 ) from error
             if isinstance(error, duckdb.InterruptException):
                 raise

@@ -13,7 +13,7 @@ from stepwatch.errors import BadInputError
 ARROW = "application/vnd.apache.arrow.stream"
 
 
-def plain_rows(table: pa.Table) -> list[list[Any]]:
+def plain_rows(table: pa.Table | pa.RecordBatch) -> list[list[Any]]:
     """Times are ISO 8601, bytes are base64, maps are objects, and NaN and infinities are text."""
     columns = []
     for name, column in zip(table.column_names, table.columns, strict=True):

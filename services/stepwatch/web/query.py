@@ -4,12 +4,17 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import APIRouter, Header, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, Result, run_query
+from stepwatch.store.ipc import write_stream
+from stepwatch.store.params import decode_params
 from stepwatch.store.render import ARROW, plain_rows
+from stepwatch.store.stream import Stream
 
 
 class Query(BaseModel):
@@ -17,6 +22,12 @@ class Query(BaseModel):
 
     sql: str = Field(max_length=1 << 20)
     params: dict[str, Any] = Field({}, description="Values for `$name` in the query.")
+    typed_params: dict[str, Any] = Field(
+        {}, description='More values, where an object names a type: `{"date": "2030-01-02"}`.'
+    )
+
+    def values(self) -> dict[str, Any]:
+        return self.params | decode_params(self.typed_params)
 
 
 class Answer(BaseModel):
@@ -25,13 +36,34 @@ class Answer(BaseModel):
     truncated: bool = Field(description="Whether the result was cut at the row limit.")
 
 
+class _Streamed(StreamingResponse):
+    """Frees the cursor however the answer ends, as when the reader hangs up."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(write_stream(stream.schema, stream), media_type=ARROW)
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await run_in_threadpool(self._stream.close)
+
+
 def query_routes(store: Store, limits: Limits) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/query", response_model=Answer, responses={200: {"content": {ARROW: {}}}})
     def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
         """Run one read-only SELECT. The `Stepwatch-Truncated` header says if it was cut."""
-        return answer(run_query(store, body.sql, body.params, limits), accept)
+        return answer(run_query(store, body.sql, body.values(), limits), accept)
+
+    @router.post(
+        "/v1/query/stream", response_class=Response, responses={200: {"content": {ARROW: {}}}}
+    )
+    def stream(body: Query) -> Response:
+        """Every row of one SELECT, as an Arrow stream. Its last batch says how the query ended."""
+        return _Streamed(Stream(store, body.sql, body.values(), limits))
 
     return router
 
