@@ -119,6 +119,23 @@ def test_peak_is_the_allocators_level_in_each_step():
     assert second.memory == [Memory(**known, peak_bytes=2**33 + 30, held_bytes=2**33)]
 
 
+def test_host_level_is_marked_as_counted_since_profiling_began():
+    [step] = read(marker(1, 0, 9), memory(1, 40, 40, kind=0))
+    assert [(m.allocator, m.peak_bytes, m.method) for m in step.memory] == [
+        ("cpu", 40, "since_profiling")
+    ]
+
+
+def test_ops_from_before_kineto_have_no_category():
+    [step] = read({"name": "mm", "ph": "X", "ts": 1.5, "dur": 3, "tid": 1, "pid": "CPU functions"})
+    assert micros(step) == {"mm": 3}
+
+
+def test_whole_numbers_may_have_a_point():
+    [step] = read(marker(1, 0, 9), memory(1, 4.0, 40.0, kind=1.0), distributedInfo={"rank": 2.0})
+    assert (step.rank, step.memory[0].peak_bytes) == (2, 40)
+
+
 def test_summed_bytes_are_a_lower_bound():
     changes = [(3, 40), (1, 70), (2, -60), (0, 5)]
     [step] = read(marker(1, 0, 9), *(memory(*change, kind=0) for change in changes))

@@ -6,7 +6,9 @@ import pytest
 from google.protobuf import json_format, text_format
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.files import Labels, list_files, number_in_name, read_file
+from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.folders import list_files
+from stepwatch.importers.placement import number_in_name
 from stepwatch.importers.step_stats import parse_step_stats
 from stepwatch.wire.v1.step_stats_pb2 import MemoryStats, RunMetadata, StepStats
 from tests.support.programs import DATA
@@ -91,7 +93,7 @@ def test_old_spelling_of_memory_stats(content):
         (b'dev_stats { device: "/cpu:0" }', "no step stats"),
         (b"\x0a\x00", "no step stats"),
         (b"{}", "no step stats"),
-        (b'{"traceEvents": []}', "not a RunMetadata"),
+        (b'{"traceEvents": []}', "no PyTorch ops"),
         (b"[1]", "not a RunMetadata"),
         (b"dear diary\n", "not a RunMetadata"),
         (b"\x89PNG\r\n\x1a\n\0\0", "not a RunMetadata"),

@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +12,15 @@ from typer import Argument, Exit, Option, Typer
 from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
 from stepwatch.errors import BadInputError, UsageError
-from stepwatch.importers.files import Labels, list_files, read_file
+from stepwatch.importers.files import Labels
+from stepwatch.importers.folders import Selection
 from stepwatch.settings import load
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport
 from stepwatch.wire.envelope import Sealer, check_name
 from stepwatch.wire.phase import parse_phase
+
+_NAMES_SHOWN = 3
 
 commands = Typer()
 
@@ -28,7 +32,7 @@ def import_files(
     run: Annotated[
         str | None, Option(help="The run. By default, a trace's folder or a table's name.")
     ] = None,
-    worker: Annotated[str | None, Option(help="The worker. By default, 0.")] = None,
+    worker: Annotated[str | None, Option(help="The worker. By default, the rank or 0.")] = None,
     phase: Annotated[str | None, Option(help="train (the default) or infer.")] = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Only publish.")] = False,
     data: Data = None,
@@ -40,8 +44,8 @@ def import_files(
 
     settings = load(data=data, url=url, kafka=kafka)
     labels = _labels(job, run, worker, phase)
-    files = list_files(paths)
-    if not files:
+    selection = Selection(paths, labels)
+    if not selection.files:
         raise BadInputError(f"there are no files in {', '.join(map(str, paths))}")
     with ExitStack() as stack:
         if settings.kafka is None:
@@ -51,17 +55,32 @@ def import_files(
             publisher = Transport.of(settings).publisher()
             access = None
         with closing(publisher):
-            positions, failures = _publish(files, labels, publisher)
+            positions, failures = _publish(selection, publisher)
         refused = []
         if positions and not no_wait:
             refused = (access or stack.enter_context(connect(settings))).wait(positions)
     for reason in refused:
         say(f"stepwatch: a step went to dead_letters: {reason}")
+    _list("No step stats in {} event file(s)", selection.without_steps)
+    _list("Passed over {} other file(s) of a TensorBoard log", selection.passed_over)
     if positions:
-        done = len(files) - failures
-        say(f"{'Published' if no_wait else 'Imported'} {done} of {len(files)} file(s).")
+        wanted = len(selection.files) - len(selection.without_steps) - len(selection.passed_over)
+        say(f"{'Published' if no_wait else 'Imported'} {wanted - failures} of {wanted} file(s).")
+    elif not failures:
+        raise BadInputError(f"there are no steps in {', '.join(map(str, paths))}")
     if failures or refused:
         raise Exit(1)
+
+
+def _list(heading: str, files: list[Path]) -> None:
+    if files:
+        names = ", ".join(file.name for file in files[:_NAMES_SHOWN])
+        more = f" and {len(files) - _NAMES_SHOWN} more" if files[_NAMES_SHOWN:] else ""
+        say(f"{heading.format(len(files))}: {names}{more}.")
+
+
+def _tell(path: Path, message: str) -> None:
+    say(f"stepwatch: {path}: {message}")
 
 
 def _labels(job: str, run: str | None, worker: str | None, phase: str | None) -> Labels:
@@ -74,7 +93,7 @@ def _labels(job: str, run: str | None, worker: str | None, phase: str | None) ->
         raise UsageError(str(error)) from error
 
 
-def _publish(files: list[Path], labels: Labels, publisher: Publisher) -> tuple[list[Position], int]:
+def _publish(selection: Selection, publisher: Publisher) -> tuple[list[Position], int]:
     """A bad file is named and counted, and the others go on."""
     from rich.console import Console
     from rich.progress import track
@@ -86,13 +105,17 @@ def _publish(files: list[Path], labels: Labels, publisher: Publisher) -> tuple[l
     failures = 0
     console = Console(stderr=True)
     for path in track(
-        files, "Importing", console=console, transient=True, disable=not sys.stderr.isatty()
+        selection.files,
+        "Importing",
+        console=console,
+        transient=True,
+        disable=not sys.stderr.isatty(),
     ):
         try:
-            for piece in read_file(path, labels):
+            for piece in selection.read(path, partial(_tell, path)):
                 envelope = sealer.seal(piece.origin, piece.topic, piece.payload)
                 positions += publisher.publish([envelope])
         except BadInputError as error:
-            say(f"stepwatch: {path}: {error}")
+            _tell(path, str(error))
             failures += 1
     return positions, failures

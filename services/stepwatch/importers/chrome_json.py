@@ -6,9 +6,10 @@ import re
 import zlib
 from collections.abc import Iterator
 from decimal import Context, Decimal
-from typing import Any, BinaryIO
+from typing import Any
 
 from stepwatch.errors import BadInputError
+from stepwatch.importers.content import Readable
 
 MAX_VALUE_CHARS = 1 << 26
 _CHUNK_BYTES = 1 << 16
@@ -25,7 +26,27 @@ _STRING_END = re.compile(r'"(?=\s*(?:,\s*"[^"\\\n]*"\s*:|\}\s*(?:[,\]}]|\Z)))')
 _PAST_THE_STRING = re.compile(r'\n|"(?:ph|cat|name|pid|tid|ts|dur|args)"\s*:')
 _CUT_TOKEN = re.compile(r"[\w.+\\-]*\s*")
 _TRACE_END = re.compile(r"\}\s*\]\s*(?:\}\s*)?\Z")
+_OBJECT_START = re.compile(r'\s*\{.*?"traceEvents"\s*:', re.DOTALL)
+_LIST_START = re.compile(r'\s*\[\s*\{.{0,65536}?"ph"\s*:\s*"[A-Za-z]"', re.DOTALL)
 _WRONG_KIND = "it is not a Chrome trace: a list of events, or an object with traceEvents"
+
+
+def is_chrome_trace(head: bytes) -> bool:
+    text = head.decode(json.detect_encoding(head), "replace")
+    return bool(_OBJECT_START.match(text) or _LIST_START.match(text))
+
+
+def event_args(event: dict[str, Any]) -> dict[str, Any]:
+    args = event.get("args")
+    return args if isinstance(args, dict) else {}
+
+
+def event_nanos(event: dict[str, Any], key: str) -> int:
+    nanos = to_nanos(event.get(key))
+    if nanos is None:
+        name = str(event.get("name"))[:80]
+        raise BadInputError(f"the {key} of the event {name!r} is missing or is not a time")
+    return nanos
 
 
 def to_nanos(micros: object) -> int | None:
@@ -42,7 +63,7 @@ def to_nanos(micros: object) -> int | None:
 class ChromeTrace:
     """Numbers with a fraction come as `Decimal`. `header` is whole once `events()` has ended."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: Readable) -> None:
         self.header: dict[str, Any] = {}
         self._file = file
         self._decoder: codecs.IncrementalDecoder | None = None

@@ -4,12 +4,18 @@ import codecs
 import gzip
 import re
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from stepwatch.errors import BadInputError
+from stepwatch.importers.errors import UnknownFormatError
 
 MAX_FILE_BYTES = 1 << 30
+# Enough to pass the facts about a large cluster, which a trace may put before its events.
+_HEAD_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 22
 _GZIP = b"\x1f\x8b"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,26 +26,59 @@ _MARKS = (
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c\x1d]")
 
 
-def read_content(path: Path) -> bytes:
-    """The bytes, unzipped if they are gzip."""
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-            chunks, size = [], 0
-            while size <= MAX_FILE_BYTES and (chunk := stream.read(1 << 22)):
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Content:
+    """A stream whose `head` can be looked at first. Every failure is a `BadInputError`."""
+
+    def __init__(self, stream: Readable) -> None:
+        self._stream = stream
+        with _explained():
+            self.head = stream.read(_HEAD_BYTES)
+        self._given = 0
+
+    def read(self, size: int, /) -> bytes:
+        """Fewer bytes only at the end. A size that a file claims is never allocated up front."""
+        chunks = [self.head[self._given : self._given + size]]
+        self._given += len(chunks[0])
+        size -= len(chunks[0])
+        with _explained():
+            while size and (chunk := self._stream.read(min(size, _CHUNK_BYTES))):
                 chunks.append(chunk)
-                size += len(chunk)
+                size -= len(chunk)
+        return b"".join(chunks)
+
+    def whole(self) -> bytes:
+        content = self.read(MAX_FILE_BYTES)
+        if self.read(1):
+            raise BadInputError(f"it holds more than the limit of {MAX_FILE_BYTES >> 30} GiB")
+        if not content:
+            raise UnknownFormatError("the file is empty")
+        return content
+
+
+@contextmanager
+def open_content(path: Path) -> Iterator[Content]:
+    """Unzipped if it is gzip. It is read once and in order, so a pipe will do."""
+    with ExitStack() as stack:
+        with _explained():
+            file = stack.enter_context(path.open("rb"))
+            is_zipped = file.peek(2).startswith(_GZIP)
+        yield Content(gzip.GzipFile(fileobj=file) if is_zipped else file)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except EOFError as error:
         raise BadInputError("the gzip data is cut short") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise BadInputError(f"the gzip data is damaged: {error}") from error
     except OSError as error:
         raise BadInputError(error.strerror or str(error)) from error
-    if size > MAX_FILE_BYTES:
-        raise BadInputError(f"it holds more than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    if size == 0:
-        raise BadInputError("the file is empty")
-    return b"".join(chunks)
 
 
 def as_text(content: bytes) -> str | None:

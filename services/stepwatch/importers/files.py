@@ -1,26 +1,25 @@
-"""Files and folders into payloads, each with the run that it belongs to."""
+"""A file of any format into payloads, each with the run that it belongs to."""
 
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepwatch.errors import BadInputError
-from stepwatch.importers.content import as_exported_text, read_content
+from stepwatch.importers.content import as_exported_text, open_content
+from stepwatch.importers.errors import UnknownFormatError
 from stepwatch.importers.json_records import first_names
 from stepwatch.importers.operations import read_operations
+from stepwatch.importers.placement import Placement, number_in_name
 from stepwatch.importers.step_stats import parse_step_stats
 from stepwatch.importers.step_tables import Labels as Labels
 from stepwatch.importers.step_tables import read_steps
 from stepwatch.importers.table import Table, read_csv_table, read_json_table
+from stepwatch.importers.traces import read_traces, stats_trace
 from stepwatch.wire.envelope import Origin
-from stepwatch.wire.ids import derived_id
-from stepwatch.wire.times import first_start_micros
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS, Topic
-from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Step, Trace
+from stepwatch.wire.v1.payload_pb2 import Payload
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 
 _TRACE_FIELD = re.compile(r'\bnode(?:_s|S)tats[\\"\s]*[:{<]')
@@ -33,28 +32,31 @@ class Piece:
     payload: Payload
 
 
-def list_files(paths: Iterable[Path]) -> list[Path]:
-    """Each file once, in natural order. Hidden files inside folders are passed over."""
-    files: list[Path] = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        inside = (
-            file
-            for file in path.rglob("*")
-            if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts)
-        )
-        files += sorted(inside, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(20), str(f)))
-    return list(dict.fromkeys(files))
+def read_file(
+    path: Path,
+    labels: Labels,
+    note: Callable[[str], None] = lambda _: None,
+    measured: set[tuple[str, int]] | None = None,
+) -> Iterator[Piece]:
+    """Raises `BadInputError`, perhaps after some pieces. Neither it nor a note repeats the path.
 
-
-def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
-    """Raises `BadInputError`, whose message does not repeat the path.
-
-    A step's id comes from its content and labels, so a second import, in any format, adds nothing.
+    A step's id comes from its content and labels, so a second import adds nothing. Files that
+    share a `measured` set do not store one step from both its StepStats and its timeline.
     """
-    content = read_content(path)
+    place, measured = Placement.of(path, labels), set() if measured is None else measured
+    with open_content(path) as content:
+        traces = read_traces(content, place, note, measured)
+        if traces is None:
+            yield from _read_whole(content.whole(), place, measured)
+            return
+        for origin, trace in traces:
+            yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[trace]))
+
+
+def _read_whole(
+    content: bytes, place: Placement, measured: set[tuple[str, int]]
+) -> Iterator[Piece]:
+    path, labels = place.path, place.labels
     text = as_exported_text(content) or ""
     names = first_names(text)
     stem = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
@@ -68,17 +70,8 @@ def read_file(path: Path, labels: Labels) -> Iterator[Piece]:
             yield Piece(origin, TOPIC_STEPS, payload)
         return
     stats = _step_stats(content, is_text=bool(text))
-    folder = Path(path.absolute().parent).resolve().name
-    origin = Origin(labels.job, labels.run or folder or "import", labels.worker or "0")
-    phase, number = labels.phase or PHASE_TRAIN, number_in_name(path)
-    content = stats.SerializeToString(deterministic=True)
-    step = Step(
-        id=derived_id(origin.job, origin.run, origin.worker, phase, number, content),
-        number=number,
-        phase=phase,
-        started_at_micros=first_start_micros(stats) or _saved_at_micros(path),
-    )
-    yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[Trace(step=step, step_stats=stats)]))
+    origin, trace = stats_trace(stats, place, number_in_name(path), measured)
+    yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[trace]))
 
 
 def _step_table(text: str, json_names: set[str]) -> Table | None:
@@ -93,16 +86,8 @@ def _step_table(text: str, json_names: set[str]) -> Table | None:
 def _step_stats(content: bytes, is_text: bool) -> StepStats:
     try:
         return parse_step_stats(content)
-    except BadInputError as error:
-        if is_text and "not a RunMetadata" in str(error):
-            raise BadInputError(f"{error}, nor a table with step and peak_bytes columns") from error
-        raise
-
-
-def number_in_name(path: Path) -> int | None:
-    numbers = re.findall(r"[0-9]+", path.name)
-    return int(numbers[-1]) if numbers and int(numbers[-1]) < 1 << 63 else None
-
-
-def _saved_at_micros(path: Path) -> int:
-    return max(min(path.stat().st_mtime_ns, time.time_ns()) // 1000, 1)
+    except UnknownFormatError as error:
+        others = "a table with step and peak_bytes columns, nor a profiler's trace"
+        raise UnknownFormatError(
+            f"{error}, nor {others if is_text else 'an event file or an XPlane'}"
+        ) from error

@@ -4,15 +4,18 @@ import re
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from decimal import Decimal
 from typing import Any, BinaryIO
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.chrome_json import ChromeTrace, to_nanos
+from stepwatch.importers.chrome_json import ChromeTrace, event_args, event_nanos
 from stepwatch.importers.profile import NO_ID, Label, Marker, ProfiledStep, Recording
 from stepwatch.wire.v1.payload_pb2 import LANE_COPY, LANE_KERNEL, Memory
 
 _HOST_OPS = {"cpu_op", "operator"}
+# Before Kineto, ops had no category.
+_AUTOGRAD_HOST = "CPU functions"
 _LAUNCHES = {"cuda_runtime", "cuda_driver", "xpu_runtime", "runtime"}
 _LANES = {
     "kernel": LANE_KERNEL,
@@ -32,14 +35,22 @@ def read_kineto(file: BinaryIO) -> Iterator[ProfiledStep]:
     Events come in no order, so the whole file is read, and any `BadInputError` raised, before the
     first step.
     """
-    trace, events = ChromeTrace(file), _Events()
-    for event in trace.events():
+    trace = ChromeTrace(file)
+    yield from read_kineto_events(trace.events(), trace.header)
+
+
+def read_kineto_events(
+    stream: Iterable[dict[str, Any]], header: dict[str, Any]
+) -> Iterator[ProfiledStep]:
+    """`header` is looked at only once the stream has ended."""
+    events = _Events()
+    for event in stream:
         events.add(event)
     recording = events.finish()
     if recording.is_empty():
         raise BadInputError("it holds no PyTorch ops or kernels (did another profiler write it?)")
-    origin_nanos = _integer(trace.header.get("baseTimeNanoseconds")) or 0
-    distributed = trace.header.get("distributedInfo")
+    origin_nanos = _integer(header.get("baseTimeNanoseconds")) or 0
+    distributed = header.get("distributedInfo")
     rank = _integer(distributed.get("rank")) if isinstance(distributed, dict) else None
     if rank is not None and rank < 0:
         rank = None
@@ -62,12 +73,14 @@ class _Allocator:
             peaks[step] = max(peaks[step], level) if step in peaks else max(level, level - change)
         if any(peak not in _INT64 for peak in peaks.values()):
             raise BadInputError(f"the memory of {name} is out of range")
+        # PyTorch keeps no total for the host but that of the blocks that the profiler saw made.
+        method = "since_profiling" if name == "cpu" else "allocator"
         return {
             step: Memory(
                 allocator=name,
                 peak_bytes=max(peak, 0),
                 held_bytes=held[step] if reports_level else None,
-                method="allocator" if reports_level else "lower_bound",
+                method=method if reports_level else "lower_bound",
             )
             for step, peak in peaks.items()
         }
@@ -111,7 +124,7 @@ class _Events:
             else:
                 self._host_steps.add(int(step[1]))
                 self._recording.add_marker(marker)
-        elif category in _HOST_OPS:
+        elif category in _HOST_OPS or event.get("pid") == _AUTOGRAD_HOST:
             self._recording.add_host_op(_thread(event), *_span(event), name, name)
         elif category in _LAUNCHES:
             self._recording.add_launch(_thread(event), *_span(event), _correlation(event))
@@ -120,7 +133,7 @@ class _Events:
             self._recording.add_device_op(label, *_span(event), _correlation(event))
 
     def _add_memory(self, event: dict[str, Any]) -> None:
-        args = _args(event)
+        args = event_args(event)
         kind = _integer(args.get("Device Type"))
         if kind == _CPU:
             name = "cpu"
@@ -132,21 +145,13 @@ class _Events:
         if change is None and level is None:
             raise BadInputError("a [memory] event has no usable Bytes or Total Allocated")
         allocator = self._allocators[name]
-        allocator.times.append(_time(event, "ts"))
+        allocator.times.append(event_nanos(event, "ts"))
         allocator.changes.append(change or 0)
         allocator.levels.append(_UNKNOWN_LEVEL if level is None or level < 0 else level)
 
 
 def _span(event: dict[str, Any]) -> tuple[int, int]:
-    return _time(event, "ts"), _time(event, "dur")
-
-
-def _time(event: dict[str, Any], key: str) -> int:
-    nanos = to_nanos(event.get(key))
-    if nanos is None:
-        name = str(event.get("name"))[:80]
-        raise BadInputError(f"the {key} of the event {name!r} is missing or is not a time")
-    return nanos
+    return event_nanos(event, "ts"), event_nanos(event, "dur")
 
 
 def _thread(event: dict[str, Any]) -> Hashable:
@@ -155,20 +160,18 @@ def _thread(event: dict[str, Any]) -> Hashable:
 
 
 def _gpu(event: dict[str, Any]) -> str:
-    number = _integer(_args(event).get("device"))
+    number = _integer(event_args(event).get("device"))
     return f"GPU:{(_integer(event.get('pid')) or 0) if number is None else number}"
 
 
 def _correlation(event: dict[str, Any]) -> int:
-    return _integer(_args(event).get("correlation")) or NO_ID
-
-
-def _args(event: dict[str, Any]) -> dict[str, Any]:
-    args = event.get("args")
-    return args if isinstance(args, dict) else {}
+    return _integer(event_args(event).get("correlation")) or NO_ID
 
 
 def _integer(value: object) -> int | None:
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
+        value = int(value)
+    # A tool that rewrote the file may have made every number a float.
+    if isinstance(value, Decimal) and value.adjusted() < 19 and value == int(value):
         value = int(value)
     return value if type(value) is int and value in _INT64 else None

@@ -1,5 +1,6 @@
 """A profiler's spans, whoever wrote them, cut into steps of ops that cover no work twice."""
 
+import hashlib
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
@@ -23,11 +24,15 @@ class ProfiledStep:
     number: int | None
     # None, as is each op's start, if the file is not on the wall clock.
     started_at_micros: int | None
+    # From the first step's start.
+    offset_nanos: int
     duration_nanos: int | None
     rank: int | None
     memory: list[Memory]
     # Each message is built when it is read: millions of them would take gigabytes.
     ops: Sequence[Op]
+    # A digest of its times, by which it is known again in a copy of the file.
+    fingerprint: bytes
 
 
 class Label(NamedTuple):
@@ -182,13 +187,18 @@ class Recording:
         for index, spans in enumerate(self._cut([m.start_nanos for m in markers[1:]])):
             marker = markers[index]
             start = origin_nanos + marker.start_nanos
+            digest = hashlib.sha256(f"{marker.start_nanos} {marker.duration_nanos}".encode())
+            digest.update(spans.starts)
+            digest.update(spans.durations)
             yield ProfiledStep(
                 number=marker.number,
                 started_at_micros=start // 1000 if start in _WALL_CLOCK else None,
+                offset_nanos=marker.start_nanos - markers[0].start_nanos,
                 duration_nanos=marker.duration_nanos if marker.duration_nanos >= 0 else None,
                 rank=rank,
                 memory=memory[index] if memory else [],
                 ops=_Ops(spans, origin_nanos),
+                fingerprint=digest.digest(),
             )
 
     def _label(self, device: str, lane: Lane, node: str, op_type: str) -> Label:

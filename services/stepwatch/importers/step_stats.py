@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from stepwatch.errors import BadInputError
 from stepwatch.importers.content import as_text
+from stepwatch.importers.errors import UnknownFormatError
 from stepwatch.wire.v1.step_stats_pb2 import LegacyMemoryStats, MemoryStats, RunMetadata, StepStats
 
 _RENAMED = {
@@ -37,7 +38,7 @@ def parse_step_stats(content: bytes) -> StepStats:
         raise BadInputError("the file is empty")
     else:
         return parse_binary(content)
-    if not _has_nodes(stats):
+    if not has_nodes(stats):
         raise BadInputError(_NO_NODES)
     return stats
 
@@ -56,7 +57,7 @@ def parse_binary(content: bytes) -> StepStats:
         except DecodeError:
             continue
         stats = message.step_stats if isinstance(message, RunMetadata) else message
-        if _has_nodes(stats):
+        if has_nodes(stats):
             return stats
         if isinstance(message, RunMetadata) and message.HasField("step_stats"):
             empty = _is_plain(stats)
@@ -64,10 +65,10 @@ def parse_binary(content: bytes) -> StepStats:
         raise BadInputError(_NO_NODES)
     if _is_cut(content):
         raise BadInputError("it is cut short, or is not a RunMetadata or StepStats")
-    raise BadInputError(_WRONG_KIND)
+    raise UnknownFormatError(_WRONG_KIND)
 
 
-def _has_nodes(stats: StepStats) -> bool:
+def has_nodes(stats: StepStats) -> bool:
     return any(node.node_name for device in stats.dev_stats for node in device.node_stats)
 
 
@@ -108,10 +109,10 @@ def _parse_json(text: str) -> StepStats:
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"its JSON is cut short or wrong: {_brief(error)}") from error
     if not isinstance(document, dict):
-        raise BadInputError(_WRONG_KIND)
+        raise UnknownFormatError(_WRONG_KIND)
     stats = document.get("stepStats", document.get("step_stats", document))
     if not isinstance(stats, dict) or (stats and not stats.keys() & {"devStats", "dev_stats"}):
-        raise BadInputError(_WRONG_KIND)
+        raise UnknownFormatError(_WRONG_KIND)
     try:
         return json_format.ParseDict(stats, StepStats())
     except (json_format.ParseError, TypeError) as error:

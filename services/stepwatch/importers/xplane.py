@@ -12,6 +12,10 @@ from stepwatch.importers.profile import NO_ID, Label, Marker, Nesting, ProfiledS
 from stepwatch.wire.v1.payload_pb2 import LANE_COPY, LANE_KERNEL
 from stepwatch.wire.v1.xplane_pb2 import XLine, XPlane, XSpace, XStat
 
+# The first plane's length, perhaps its id, and its name. StepStats have no text there.
+_FILE_START = re.compile(
+    rb"\n[\x80-\xff]*[\0-\x7f](?:\x08[\x80-\xff]*[\0-\x7f])?\x12[\0-\x7f][/A-Z]"
+)
 _GPU_PLANE = re.compile(r"/device:(GPU:[0-9]+)")
 # One colon and no spaces, unlike the runtime's own `Class::Method` and `Verb: thing`.
 _OP = re.compile(r"([^:\s]+):([A-Z_][^:\s#]*)(?:#.*)?")
@@ -54,6 +58,10 @@ class _Plane:
             name, shared = self._kinds.get(event.metadata_id, ("", {}))
             start = line.timestamp_ns + event.offset_ps // 1000
             yield _Event(name, start, event.duration_ps // 1000, shared | self.stats(event.stats))
+
+
+def is_xplane(head: bytes) -> bool:
+    return _FILE_START.match(head) is not None
 
 
 def read_xplane(content: bytes) -> Iterator[ProfiledStep]:
