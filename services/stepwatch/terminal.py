@@ -10,10 +10,23 @@ from typing import Any
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NARROWEST_COLUMN = 12
 _MOST_WRAPPED_ROWS = 500
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class Figure(str):
+    """A number with its unit, which a table aligns as it does numbers."""
 
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def sparkline(values: Sequence[float | None]) -> str:
+    """A bar for each value, from the lowest to the highest. An unknown value is a dot."""
+    known = [value for value in values if value is not None]
+    low, high = min(known, default=0), max(known, default=0)
+    scale = (len(_BARS) - 1) / (high - low) if high > low else 0
+    return "".join("·" if v is None else _BARS[round((v - low) * scale)] for v in values)
 
 
 def print_table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
@@ -22,7 +35,9 @@ def print_table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
     cells = [[_cell(value) for value in row] for row in [names, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    numeric = [any(type(row[i]) in (int, float) for row in rows[:20]) for i in range(len(names))]
+    numeric = [
+        any(type(row[i]) in (int, float, Figure) for row in rows[:20]) for i in range(len(names))
+    ]
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
     narrowest = sum(min(width, _NARROWEST_COLUMN) + 2 for width in widths)
     if narrowest <= room < sum(widths) + 2 * len(widths) and len(rows) <= _MOST_WRAPPED_ROWS:

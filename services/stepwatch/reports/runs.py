@@ -1,0 +1,113 @@
+"""Listing runs, and finding the one that a name means."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from stepwatch.errors import BadInputError
+
+# Parameters are always values that JSON can hold, so a query may travel to a server.
+Query = Callable[[str, Mapping[str, Any]], pa.Table]
+
+_MOST_CANDIDATES = 8
+
+_LIST = """
+    SELECT job, run, status, started_at, last_seen_at, workers, tags, error,
+           count(*) OVER () AS matches
+    FROM runs
+    WHERE ($job::VARCHAR IS NULL OR job = $job) AND ($status::VARCHAR IS NULL OR status = $status)
+    ORDER BY started_at DESC, job, run LIMIT $limit OFFSET $offset"""
+
+_EXACT = """
+    SELECT job, run, status, started_at, last_seen_at, workers, tags, error
+    FROM runs WHERE job = $job AND run = $name"""
+
+_NAMED = """
+    SELECT job, run, status, started_at, last_seen_at, workers, tags, error
+    FROM runs WHERE ($job::VARCHAR IS NULL OR job = $job) AND $name IN (run, job || '/' || run)
+    ORDER BY started_at DESC, job, run LIMIT $limit"""
+
+_NEAREST = """
+    SELECT job, run FROM runs
+    ORDER BY job = coalesce($job::VARCHAR, $name) DESC,
+             greatest(jaro_winkler_similarity(run, $name),
+                      jaro_winkler_similarity(job || '/' || run, $name)) DESC,
+             started_at DESC
+    LIMIT $limit"""
+
+
+@dataclass(frozen=True)
+class Run:
+    job: str
+    run: str
+    status: str
+    started_at: datetime
+    last_seen_at: datetime
+    workers: int
+    tags: Mapping[str, str]
+    error: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.job}/{self.run}"
+
+    @property
+    def key(self) -> dict[str, str]:
+        """The values of `$job` and `$run`."""
+        return {"job": self.job, "run": self.run}
+
+
+@dataclass(frozen=True)
+class RunList:
+    runs: tuple[Run, ...]
+    # How many runs pass the filters, in the list or not. It is 0 past the last page.
+    matches: int
+
+
+def fetch(query: Query, sql: str, **params: Any) -> list[dict[str, Any]]:
+    return list(query(sql, params).to_pylist(maps_as_pydicts="lossy"))
+
+
+def list_runs(
+    query: Query,
+    job: str | None = None,
+    status: str | None = None,
+    limit: int = 50,
+    offset: int = 0,
+) -> RunList:
+    """The newest first."""
+    rows = fetch(query, _LIST, job=job, status=status, limit=limit, offset=offset)
+    matches = max((row.pop("matches") for row in rows), default=0)
+    return RunList(tuple(Run(**row) for row in rows), matches)
+
+
+def find_run(query: Query, name: str, job: str | None = None) -> Run:
+    """`name` is RUN or JOB/RUN. It is matched whole, since either part may hold slashes.
+
+    Unless it means exactly one run, this raises `BadInputError`, which lists candidates.
+    """
+    rows = fetch(query, _EXACT, job=job, name=name) if job is not None else []
+    rows = rows or fetch(query, _NAMED, job=job, name=name, limit=_MOST_CANDIDATES + 1)
+    if len(rows) == 1:
+        return Run(**rows[0])
+    if rows:
+        more = ", and more" if len(rows) > _MOST_CANDIDATES else ""
+        raise BadInputError(
+            f"{name!r} could mean {_candidates(rows)}{more}: use JOB/RUN, or RUN with --job"
+        )
+    nearest = fetch(query, _NEAREST, job=job, name=name, limit=_MOST_CANDIDATES)
+    within = "" if job is None else f" in the job {job!r}"
+    hint = f"the nearest are {_candidates(nearest)}" if nearest else "the store has no runs"
+    raise BadInputError(f"there is no run {name!r}{within}; {hint}")
+
+
+def _candidates(rows: list[dict[str, Any]]) -> str:
+    return ", ".join(
+        f"{row['run']!r} of the job {row['job']!r}"
+        if "/" in row["job"] + row["run"]
+        else repr(f"{row['job']}/{row['run']}")
+        for row in rows[:_MOST_CANDIDATES]
+    )

@@ -1,0 +1,67 @@
+"""All that is worth knowing about one run at a glance."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from stepwatch.reports.costs import (
+    Grouping,
+    OpCost,
+    OperationCost,
+    costliest_operations,
+    costliest_ops,
+)
+from stepwatch.reports.latency import Latency, step_latency
+from stepwatch.reports.memory import MemoryCurve, memory_curves
+from stepwatch.reports.runs import Query, Run, fetch
+
+_ALERTS = """
+    SELECT state, rule, worker, phase, allocator, fired_at, fired_step, summary,
+           count(*) OVER () AS total
+    FROM alerts WHERE job = $job AND run = $run
+    ORDER BY list_position(['firing', 'pending'], state), pending_at DESC, worker LIMIT $top"""
+
+
+@dataclass(frozen=True)
+class Alert:
+    state: str
+    rule: str
+    worker: str | None
+    phase: str | None
+    allocator: str | None
+    fired_at: datetime | None
+    fired_step: int | None
+    summary: str | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: Run
+    latency: tuple[Latency, ...]
+    memory: tuple[MemoryCurve, ...]
+    ops_by_time: tuple[OpCost, ...]
+    ops_by_memory: tuple[OpCost, ...]
+    operations: tuple[OperationCost, ...]
+    # The open ones first. There are `alert_count` in all.
+    alerts: tuple[Alert, ...]
+    alert_count: int
+
+
+def summarize(
+    query: Query, run: Run, *, top: int = 10, points: int = 40, by: Grouping = Grouping.NODE
+) -> Summary:
+    """`top` bounds each list of ops, operations and alerts, and `points` each memory curve."""
+    latency = step_latency(query, run)
+    is_traced = any(kind.traced for kind in latency)
+    by_time, by_memory = costliest_ops(query, run, top, by) if is_traced else ((), ())
+    alerts = fetch(query, _ALERTS, **run.key, top=top)
+    alert_count = max((row.pop("total") for row in alerts), default=0)
+    return Summary(
+        run=run,
+        latency=latency,
+        memory=memory_curves(query, run, points),
+        ops_by_time=by_time,
+        ops_by_memory=by_memory,
+        operations=costliest_operations(query, run, top),
+        alerts=tuple(Alert(**row) for row in alerts),
+        alert_count=alert_count,
+    )
