@@ -20,9 +20,9 @@ ADD_STEPS = """
     SELECT 'job' || w // 100 AS job, 'run' AS run, (w % 100)::VARCHAR AS worker, 'train' AS phase,
            step, step + 1 AS step_id, to_timestamp({start} + step) AS started_at, w
     FROM range({first}, {stop}) AS s (step), range({workers}) AS workers (w) ORDER BY step;
-    INSERT INTO steps BY NAME
+    INSERT INTO internal.steps BY NAME
     SELECT * EXCLUDE (w), 900 + hash(w, step) % 50 AS duration_ms, false AS traced FROM new;
-    INSERT INTO step_memory BY NAME
+    INSERT INTO internal.step_memory BY NAME
     SELECT * EXCLUDE (w), 'host' AS allocator, 2 ** 36 AS limit_bytes,
            2 ** 32 + hash(w, step) % 9000000 + (w % 100 = 0)::INTEGER * step * 1e6 AS held_bytes,
            held_bytes + 2 ** 30 AS peak_bytes

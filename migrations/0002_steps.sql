@@ -35,7 +35,7 @@ SELECT
 FROM internal.workers
 GROUP BY job, run;
 
-CREATE TABLE steps (
+CREATE TABLE internal.steps (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,
@@ -47,7 +47,7 @@ CREATE TABLE steps (
     traced BOOLEAN NOT NULL
 );
 
-CREATE TABLE step_memory (
+CREATE TABLE internal.step_memory (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,

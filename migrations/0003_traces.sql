@@ -121,62 +121,32 @@ CREATE TABLE internal.profiled_ops (
     allocated_bytes BIGINT
 );
 
-CREATE VIEW trace_devices AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       r.* EXCLUDE (started_at, op_device)
-FROM internal.devices r JOIN internal.traces t USING (trace_id);
+-- With the step's names, which is also how they are archived.
+CREATE VIEW internal.named_devices AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.devices r JOIN internal.traces t USING (trace_id, started_at);
 
-CREATE VIEW node_stats AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       d.device,
-       d.thread_names[r.thread_id] AS thread_name,
-       r.* EXCLUDE (started_at, lane, op_node, op_type, allocated_bytes)
-FROM internal.nodes r
-JOIN internal.devices d USING (trace_id, device_index)
-JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_node_memory AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.node_memory r JOIN internal.traces t USING (trace_id, started_at);
 
-CREATE VIEW node_memory AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       r.* EXCLUDE (started_at)
-FROM internal.node_memory r JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_node_allocations AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.node_allocations r JOIN internal.traces t USING (trace_id, started_at);
 
-CREATE VIEW node_allocations AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       r.* EXCLUDE (started_at)
-FROM internal.node_allocations r JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_node_outputs AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.node_outputs r JOIN internal.traces t USING (trace_id, started_at);
 
-CREATE VIEW node_outputs AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       r.* EXCLUDE (started_at)
-FROM internal.node_outputs r JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_node_references AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.node_references r JOIN internal.traces t USING (trace_id, started_at);
 
-CREATE VIEW node_references AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       r.* EXCLUDE (started_at)
-FROM internal.node_references r JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_profiled_ops AS
+SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at)
+FROM internal.profiled_ops r JOIN internal.traces t USING (trace_id, started_at);
 
--- Old files have microseconds alone, and one message can mix both.
-CREATE MACRO internal.nanoseconds(nanos, micros) AS
-CASE
-    WHEN nanos > 0 THEN nanos
-    WHEN nanos = 0 AND micros BETWEEN 0 AND 9000000000000000 THEN micros * 1000
-END;
-
-CREATE VIEW ops AS
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.started_at,
-       d.op_device AS device,
-       r.lane,
-       coalesce(r.op_node, r.node_name) AS node,
-       r.op_type,
-       nullif(internal.nanoseconds(r.all_start_nanos, r.all_start_micros), 0) AS start_ns,
-       internal.nanoseconds(r.all_end_rel_nanos, r.all_end_rel_micros) AS duration_ns,
-       r.allocated_bytes,
-       r.trace_id,
-       r.node_index
-FROM internal.nodes r
-JOIN internal.devices d USING (trace_id, device_index)
-JOIN internal.traces t USING (trace_id)
-WHERE r.lane IS NOT NULL
-UNION ALL BY NAME
-SELECT t.job, t.run, t.worker, t.phase, t.step, t.step_id, r.*
-FROM internal.profiled_ops r JOIN internal.traces t USING (trace_id);
+CREATE VIEW internal.named_nodes AS
+SELECT d.job, d.run, d.worker, d.phase, d.step, d.step_id, r.started_at, d.device,
+       d.thread_names[r.thread_id] AS thread_name, d.op_device, r.* EXCLUDE (started_at)
+FROM internal.nodes r JOIN internal.named_devices d USING (trace_id, started_at, device_index);

@@ -1,4 +1,4 @@
-CREATE TABLE operations (
+CREATE TABLE internal.operations (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,

@@ -1,4 +1,4 @@
-CREATE TABLE debug_tensors (
+CREATE TABLE internal.debug_tensors (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,

@@ -14,7 +14,7 @@ CREATE TABLE internal.stale_minutes (
 CREATE MACRO internal.minute_end(moment) AS
 make_timestamptz((epoch_us(moment) // 60000000 + 1) * 60000000);
 
-CREATE TABLE rollup_latency (
+CREATE TABLE internal.rollup_latency (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,
@@ -29,7 +29,7 @@ CREATE TABLE rollup_latency (
     max_ms DOUBLE
 );
 
-CREATE TABLE rollup_memory (
+CREATE TABLE internal.rollup_memory (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     worker VARCHAR NOT NULL,
@@ -44,7 +44,7 @@ CREATE TABLE rollup_memory (
     min_held_bytes BIGINT
 );
 
-CREATE TABLE rollup_jobs (
+CREATE TABLE internal.rollup_jobs (
     job VARCHAR NOT NULL,
     phase VARCHAR NOT NULL,
     window_minutes INTEGER NOT NULL,
@@ -59,7 +59,7 @@ CREATE TABLE rollup_jobs (
     max_peak_bytes MAP(VARCHAR, BIGINT) NOT NULL
 );
 
-CREATE TABLE rollup_ops (
+CREATE TABLE internal.rollup_ops (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     op_type VARCHAR,
@@ -76,7 +76,7 @@ CREATE TABLE rollup_ops (
     allocated_bytes DOUBLE
 );
 
-CREATE TABLE rollup_operations (
+CREATE TABLE internal.rollup_operations (
     job VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     operation VARCHAR NOT NULL,

@@ -33,6 +33,7 @@ def _default_data() -> Path:
 
 Address = Annotated[str, AfterValidator(_address)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Days = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -78,6 +79,17 @@ class Settings(BaseModel):
     lost_seconds: float = Field(
         60, gt=0, description="A running worker that has been silent for this long is lost."
     )
+    archive_detail_days: Days = Field(
+        2, description="Nodes, ops, operations and debug tensors move to Parquet at this age."
+    )
+    archive_steps_days: Days = Field(14, description="Steps and rollups move at this age.")
+    delete_detail_days: Days | None = Field(
+        None, description="That detail is deleted at this age. Unset, it is kept."
+    )
+    delete_steps_days: Days | None = Field(
+        None, description="Steps, rollups and the rest are deleted at this age. Unset, never."
+    )
+    retention_seconds: float = Field(300, gt=0, description="The time between retention passes.")
     alerts: AlertSettings = Field(
         default_factory=lambda: AlertSettings.model_validate({}),
         description="Rules and receivers, in the file only: see [Alerts](alerts.md).",

@@ -163,7 +163,7 @@ def test_late_step_corrects_its_windows_and_touches_no_others(pipeline):
     pipeline.send_steps([make_step(m, m * 60, duration_nanos=10**6) for m in minutes])
     refresh_rollups(pipeline.store)
     with pipeline.store.transaction() as db:
-        db.execute("UPDATE rollup_latency SET max_ms = -1")
+        db.execute("UPDATE internal.rollup_latency SET max_ms = -1")
     pipeline.send_steps([make_step(11, 10 * 60 + 30, duration_nanos=9 * 10**6)])
     refresh_rollups(pipeline.store)
     assert pipeline.tuples(

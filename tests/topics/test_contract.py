@@ -1,4 +1,4 @@
-"""Every test here runs on both transports."""
+"""The contract, on both transports."""
 
 import logging
 import random
@@ -119,10 +119,10 @@ def test_recreated_topic_is_noticed_and_read_from_its_start(any_site, caplog):
     assert "a new topic under the old name" in caplog.text
 
 
-def test_lost_store_is_rebuilt_from_the_topics(any_site, tmp_path):
-    with closing(Pipeline(tmp_path / "first", any_site.transport)) as pipeline:
+def test_lost_store_is_rebuilt_from_kafka(kafka_site, tmp_path):
+    with closing(Pipeline(tmp_path / "first", kafka_site.transport)) as pipeline:
         pipeline.send(*envelopes(3))
     shutil.rmtree(tmp_path / "first")
-    with closing(Pipeline(tmp_path / "second", any_site.transport)) as pipeline:
+    with closing(Pipeline(tmp_path / "second", kafka_site.transport)) as pipeline:
         pipeline.drain()
         assert pipeline.value("SELECT count(*) FROM steps") == 3

@@ -88,10 +88,19 @@ class Arrivals:
 
     def forget_idle(self, now: datetime) -> None:
         oldest = now.timestamp() - _IDLE_SECONDS
-        if idle := [series for series, at in self._touched.items() if at < oldest]:
-            self._judge.unfollow(idle)
-            self._behind.difference_update(idle)
-            for series in idle:
+        self._forget([series for series, at in self._touched.items() if at < oldest])
+
+    def forget_run(self, job: str, run: str) -> None:
+        if not self._restored:
+            self._restore()
+        self._forget([series for series in self._touched if series[:2] == (job, run)])
+        self._unsaved = True
+
+    def _forget(self, gone: list[Series]) -> None:
+        if gone:
+            self._judge.unfollow(gone)
+            self._behind.difference_update(gone)
+            for series in gone:
                 del self._touched[series]
 
     def save(self) -> None:

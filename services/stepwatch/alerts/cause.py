@@ -14,7 +14,7 @@ _LEAST_SHARE = 0.3
 _TRACES = """
     SELECT arg_min(trace_id, started_at), arg_max(trace_id, started_at),
            min(started_at), max(started_at), max(step) - min(step)
-    FROM internal.traces
+    FROM internal.all_traces
     WHERE job = $job AND run = $run AND worker = $worker AND phase = $phase
       AND started_at <= $now AND step >= $onset
     HAVING max(step) > min(step)"""
@@ -58,7 +58,7 @@ _DELTAS = {
 }
 
 _HAS_EVIDENCE = """
-    SELECT EXISTS (FROM internal.traces WHERE job = $job AND run = $run)
+    SELECT EXISTS (FROM internal.all_traces WHERE job = $job AND run = $run)
         OR EXISTS (FROM internal.workers WHERE job = $job AND run = $run AND has_operations)"""
 
 NO_EVIDENCE = "No traces or operations were sent that could show what grew."

@@ -82,6 +82,11 @@ class LiveAlerts:
         self._next_save = self._clock() + SAVE_EVERY_SECONDS
         self._arrivals.save()
 
+    def forget_run(self, job: str, run: str) -> None:
+        """So that a deleted run is judged afresh if it is imported again. No pass may run."""
+        self._arrivals.forget_run(job, run)
+        self.save()
+
     def drop_removed_rules(self, now: datetime) -> None:
         """Resolve what is open of rules that are gone or turned off. Only a server knows that."""
         own = {rule.name for rule in self._settings.sql} | {"rule_failed"}

@@ -70,6 +70,7 @@ class Consumer:
         ):
             self._advance()
         self._tidy()
+        self._trim()
 
     def wait_for(self, positions: Iterable[Position], seconds: float) -> bool:
         """Whether the messages at these positions were dealt with in time."""
@@ -100,6 +101,7 @@ class Consumer:
         if not self._extents or self._extents_as_of < due:
             self._tidy()
             self._refresh()
+            self._trim()
         try:
             messages = self._reader.poll(_WAIT_SECONDS)
         except OffsetLostError:
@@ -132,6 +134,11 @@ class Consumer:
                 bury(db, parts.take_overdue(db, as_of), as_of)
                 mark_lost(db, as_of - self._lost_after)
                 note_progress(db, as_of, self._listening_since)
+
+    def _trim(self) -> None:
+        with self._writing() as db:
+            needed = offsets.find_needed(db, self._extents)
+        self._reader.trim(needed)
 
     def _commit(self, messages: list[Message]) -> int:
         with self._writing() as db:

@@ -17,6 +17,24 @@ _FORGET = """
 _WRITE = """
     INSERT INTO internal.offsets
     SELECT unnest($topics), unnest($partitions), unnest($incarnations), unnest($offsets)"""
+# A nightly backup, and an hour to spare.
+_NEEDED = """
+    SELECT topic, partition, incarnation, min(next_offset)
+    FROM (FROM internal.offsets UNION ALL BY NAME
+          FROM internal.backup_offsets WHERE taken_at > now() - INTERVAL 25 HOUR)
+    GROUP BY ALL"""
+
+
+def find_needed(
+    db: DuckDBPyConnection, extents: Mapping[Partition, Extent]
+) -> dict[Partition, int]:
+    """The first offsets that this store, or a restored recent backup of it, would read."""
+    return {
+        partition: offset
+        for topic, number, incarnation, offset in db.execute(_NEEDED).fetchall()
+        if (partition := Partition(topic, number)) in extents
+        and extents[partition].incarnation == incarnation
+    }
 
 
 def resume(db: DuckDBPyConnection, extents: Mapping[Partition, Extent]) -> dict[Partition, int]:

@@ -6,22 +6,30 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer.flatten.batch import Rows
 from stepwatch.consumer.write_debug import write_debug
+from stepwatch.store.archive import thaw
 from stepwatch.store.database import append
 
 _KNOWN_TRACES = """
-    SELECT trace_id FROM internal.traces WHERE trace_id IN (SELECT trace_id FROM arriving)"""
+    SELECT trace_id
+    FROM (FROM internal.traces UNION ALL BY NAME
+          FROM archive.traces WHERE started_at BETWEEN $first AND $last)
+    WHERE trace_id IN (SELECT trace_id FROM arriving)"""
 
 # A step's summary and its trace come on different topics, in either order. Take out whatever is
 # stored of the arriving steps, and put it back merged. The bounds keep history out of the scan.
 _TAKE_OUT = """
-    DELETE FROM {table} AS stored USING arriving_{what} AS new
+    DELETE FROM internal.{table} AS stored USING arriving_{what} AS new
     WHERE stored.started_at BETWEEN $first AND $last
       AND stored.step_id = new.step_id AND stored.started_at = new.started_at
       AND stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
     RETURNING *"""
 
+_TOUCHED = """
+    SELECT job, run, min(started_at) AS first_at, max(started_at) AS last_at
+    FROM (FROM arriving_steps UNION ALL BY NAME FROM arriving_memory) GROUP BY ALL"""
+
 _MERGE_STEPS = """
-    INSERT INTO steps BY NAME
+    INSERT INTO internal.steps BY NAME
     SELECT job, run, worker, step_id, started_at, min(phase) AS phase, max(step) AS step,
            coalesce(max(timed_ms), max(duration_ms), max(traced_ms)) AS duration_ms,
            bool_or(traced) AS traced
@@ -30,7 +38,7 @@ _MERGE_STEPS = """
     ORDER BY started_at"""
 
 _MERGE_MEMORY = """
-    INSERT INTO step_memory BY NAME
+    INSERT INTO internal.step_memory BY NAME
     SELECT job, run, worker, step_id, started_at, allocator, min(phase) AS phase, max(step) AS step,
            max(peak_bytes) AS peak_bytes, max(held_bytes) AS held_bytes,
            max(limit_bytes) AS limit_bytes, arg_max(method, peak_bytes) AS method
@@ -39,7 +47,7 @@ _MERGE_MEMORY = """
     ORDER BY started_at"""
 
 _ADD_OPERATIONS = """
-    INSERT INTO operations BY NAME
+    INSERT INTO internal.operations BY NAME
     SELECT DISTINCT ON (job, run, worker, operation_id, started_at) *
     FROM arriving_operations
     ANTI JOIN (FROM operations WHERE started_at BETWEEN $first AND $last)
@@ -101,6 +109,8 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
     if rows.traces:
         _append_traces(db, rows.traces)
     append(db, "drops", rows.drops)
+    if rows.steps.num_rows or rows.memory.num_rows:
+        thaw(db, ["steps", "step_memory"], _TOUCHED)
     if rows.steps.num_rows:
         take_out = _TAKE_OUT.format(table="steps", what="steps")
         _merge(db, take_out, _bounds(rows.steps), _MERGE_STEPS)
@@ -131,7 +141,8 @@ def _merge(db: DuckDBPyConnection, take_out: str, params: dict[str, object], put
 
 def _append_traces(db: DuckDBPyConnection, tables: dict[str, pa.Table]) -> None:
     db.register("arriving", tables["internal.traces"])
-    known = db.sql(_KNOWN_TRACES).to_arrow_table()["trace_id"]
+    bounds = _bounds(tables["internal.traces"])
+    known = db.sql(_KNOWN_TRACES, params=bounds).to_arrow_table()["trace_id"]
     for name, rows in tables.items():
         new = rows.filter(pc.invert(pc.is_in(rows["trace_id"], known))) if len(known) else rows
         append(db, name, new)

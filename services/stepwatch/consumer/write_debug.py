@@ -38,7 +38,7 @@ def write_debug(db: DuckDBPyConnection, tables: dict[str, pa.Table]) -> pa.Table
             db.execute(_REPLACE.format(table=table, keys=keys))
             if "run" in rows.column_names:
                 db.execute(_MARK_EXPLAINED)
-    append(db, "debug_tensors", tables["debug_tensors"])
+    append(db, "internal.debug_tensors", tables["debug_tensors"])
     db.register("arriving", tables["debug_tensors"])
     db.execute(_MARK_BAD)
     return db.sql(_SIGHTINGS).to_arrow_table()

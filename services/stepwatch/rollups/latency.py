@@ -36,10 +36,10 @@ _PLAN = f"""
         GROUP BY ALL
     )"""
 
-_INSERT_SERIES = f"INSERT INTO rollup_latency BY NAME {_FIGURES.format(keys=SERIES)}"
+_INSERT_SERIES = f"INSERT INTO internal.rollup_latency BY NAME {_FIGURES.format(keys=SERIES)}"
 
 _INSERT_JOBS = f"""
-    INSERT INTO rollup_jobs BY NAME
+    INSERT INTO internal.rollup_jobs BY NAME
     WITH covered AS ({COVERED.format(windows="chunk")}),
     workers AS (
         SELECT {JOB}, window_minutes, window_end, count(DISTINCT (run, worker)) AS workers

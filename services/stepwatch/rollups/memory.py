@@ -3,7 +3,7 @@
 from stepwatch.rollups.windows import COVERED, MINUTE_ROWS, SERIES
 
 INSERT_MINUTES = f"""
-    INSERT INTO rollup_memory BY NAME
+    INSERT INTO internal.rollup_memory BY NAME
     SELECT {SERIES}, allocator, 1 AS window_minutes, window_end, count(*) AS steps,
            count(peak_bytes) AS known_peaks, max(peak_bytes) AS max_peak_bytes,
            avg(peak_bytes) AS mean_peak_bytes, min(held_bytes) AS min_held_bytes
@@ -13,7 +13,7 @@ INSERT_MINUTES = f"""
     GROUP BY ALL"""
 
 INSERT_LONGER = f"""
-    INSERT INTO rollup_memory BY NAME
+    INSERT INTO internal.rollup_memory BY NAME
     SELECT {SERIES}, allocator, window_minutes, window_end, sum(steps) AS steps,
            sum(known_peaks) AS known_peaks, max(max_peak_bytes) AS max_peak_bytes,
            sum(mean_peak_bytes * known_peaks) / nullif(sum(known_peaks), 0) AS mean_peak_bytes,

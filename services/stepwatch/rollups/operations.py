@@ -3,12 +3,12 @@
 _CHANGED = "SELECT job, run, window_end FROM stale WHERE has_operations"
 
 FORGET = f"""
-    DELETE FROM rollup_operations
+    DELETE FROM internal.rollup_operations
     WHERE window_end BETWEEN $first AND $last
       AND (job, run, window_end) IN (SELECT (job, run, window_end) FROM ({_CHANGED}))"""
 
 INSERT = f"""
-    INSERT INTO rollup_operations BY NAME
+    INSERT INTO internal.rollup_operations BY NAME
     SELECT * EXCLUDE (q), q[1] AS p50_ms, q[2] AS p95_ms, q[3] AS p99_ms
     FROM (
         SELECT job, run, operation, window_end, count(*) AS calls, sum(duration_ms) AS total_ms,

@@ -1,12 +1,12 @@
 """`rollup_ops`: traced work per run, op type and minute."""
 
 FORGET = """
-    DELETE FROM rollup_ops
+    DELETE FROM internal.rollup_ops
     WHERE window_end BETWEEN $first AND $last
       AND (job, run, window_end) IN (SELECT (job, run, window_end) FROM stale WHERE has_traces)"""
 
 INSERT = """
-    INSERT INTO rollup_ops BY NAME
+    INSERT INTO internal.rollup_ops BY NAME
     SELECT * EXCLUDE (q), q[1] / 1e6 AS p50_ms, q[2] / 1e6 AS p95_ms, q[3] / 1e6 AS p99_ms
     FROM (
         SELECT job, run, op_type, window_end, count(*) AS calls,

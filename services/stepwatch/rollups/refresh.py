@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from duckdb import DuckDBPyConnection
 
 from stepwatch.rollups import latency, memory, operations, ops, windows
+from stepwatch.store.archive import thaw
 from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
@@ -23,6 +24,10 @@ _CLAIM = """
     CREATE TEMP TABLE stale AS
     SELECT job, run, worker, phase, window_end, bool_or(COLUMNS('has_.*'))
     FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last GROUP BY ALL"""
+_REACHED = """
+    SELECT job, run, min(window_end) AS first_at, max(window_end) + INTERVAL 59 MINUTE AS last_at
+    FROM stale GROUP BY ALL"""
+_TABLES = ["rollup_latency", "rollup_memory", "rollup_jobs", "rollup_ops", "rollup_operations"]
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
 
 
@@ -51,6 +56,7 @@ def _slices(minutes: list[tuple[datetime, int]]) -> Iterator[latency.Bounds]:
 def _refresh_slice(db: DuckDBPyConnection, bounds: latency.Bounds) -> None:
     db.execute(_CLAIM, bounds)
     db.execute(_CLEAR, bounds)
+    thaw(db, _TABLES, _REACHED)
 
     def clear_windows(table: str, keys: str, filled: str, changed: str) -> None:
         names = {"table": table, "keys": keys, "filled": filled, "changed": changed}

@@ -23,7 +23,7 @@ FIND = """
     WHERE minutes.window_end < changed.window_end + to_minutes(window_minutes)"""
 
 FORGET = """
-    DELETE FROM {table}
+    DELETE FROM internal.{table}
     WHERE window_end BETWEEN $first AND $last + INTERVAL 59 MINUTE
       AND ({keys}, window_minutes, window_end) IN
           (SELECT ({keys}, window_minutes, window_end) FROM windows)"""

@@ -1,7 +1,7 @@
 """How a command reaches the store: through the server that holds it, or by opening it."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, Protocol
 
@@ -42,6 +42,14 @@ class Access(Protocol):
         """With the holder's own rules, unless others are given."""
 
     def save_silence(self, silence: Silence) -> None: ...
+
+    def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
+        """A retention pass, with the holder's ages unless given. Returns the rows moved."""
+
+    def delete_run(self, job: str, run: str) -> None: ...
+
+    def backup(self) -> Generator[bytes, None, None]:
+        """A tar file's bytes. Raises rather than end early."""
 
 
 @contextmanager

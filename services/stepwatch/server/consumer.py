@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing
 
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
-from stepwatch.errors import UnavailableError
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.server.http import local_url, make_app, serving
 from stepwatch.server.progress import progress_routes
 from stepwatch.server.schedule import Schedule
+from stepwatch.server.upkeep import upkeep_routes
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 from stepwatch.store.folder import FolderLock
@@ -34,8 +34,7 @@ def run_consumer(
     check_receivers(settings.alerts.notify)
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))
-        if other := lock.acquire_or_find_server():
-            raise UnavailableError(f"the server at {other} already holds {settings.data}")
+        lock.acquire()
         store = stack.enter_context(closing(Store(settings.data, settings.store_memory_mb)))
         publisher = stack.enter_context(closing(transport.publisher()))
         reader = stack.enter_context(closing(transport.reader()))
@@ -46,6 +45,7 @@ def run_consumer(
             query_routes(store, Limits(settings.query_seconds, settings.query_rows)),
             alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule),
+            upkeep_routes(store, schedule),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
         # The socket already queues requests, so nobody who is answered can find these two undone.

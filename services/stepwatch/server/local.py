@@ -1,6 +1,6 @@
 """A data folder that no server holds, opened for the length of one command."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,11 @@ from stepwatch.alerts.backtest import backtest
 from stepwatch.alerts.silences import Silence, save_silence
 from stepwatch.consumer.dead_letters import reasons_at
 from stepwatch.consumer.loop import Consumer
-from stepwatch.errors import UnavailableError
+from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
-from stepwatch.store.database import Store
+from stepwatch.store.backup import stream_backup
+from stepwatch.store.database import FILE_NAME, Store
 from stepwatch.store.guard import Limits, Result, run_query
 from stepwatch.store.params import as_sent
 from stepwatch.store.stream import Stream
@@ -37,6 +38,10 @@ class LocalAccess:
     def _store(self) -> Store:
         store = Store(self._settings.data, self._settings.store_memory_mb)
         return self._opened.enter_context(closing(store))
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._store, self._settings)
 
     def publisher(self) -> Publisher:
         return self._transport.publisher()
@@ -61,7 +66,9 @@ class LocalAccess:
         return reasons_at(self._store, positions)
 
     def drain(self) -> None:
-        self._catch_up().notify_now()
+        self._catch_up()
+        self._schedule.notify_now()
+        self._schedule.retain_now()
 
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         self._freshen()
@@ -70,18 +77,30 @@ class LocalAccess:
     def save_silence(self, silence: Silence) -> None:
         save_silence(self._store, silence)
 
+    def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
+        self._freshen()
+        return self._schedule.retain_now(detail_days, steps_days)
+
+    def delete_run(self, job: str, run: str) -> None:
+        self._freshen()
+        self._schedule.delete_run(job, run)
+
+    def backup(self) -> Generator[bytes, None, None]:
+        if not (self._settings.data / FILE_NAME).exists():
+            raise BadInputError(f"there is no store in {self._settings.data} to back up")
+        self._freshen()
+        return stream_backup(self._store)
+
     def _freshen(self) -> None:
         if self._settings.kafka is None and not self._drained:
             self._catch_up()
 
-    def _catch_up(self) -> Schedule:
+    def _catch_up(self) -> None:
         with closing(self._transport.reader()) as reader:
             Consumer(reader, self._store, self._settings.lost_seconds).drain()
-        schedule = Schedule(self._store, self._settings)
-        schedule.run_now()
-        schedule.save_alerts()
+        self._schedule.run_now()
+        self._schedule.save_alerts()
         self._drained = True
-        return schedule
 
     def close(self) -> None:
         self._opened.close()

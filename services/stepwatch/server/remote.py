@@ -1,7 +1,7 @@
 """A running server, as a command sees it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
 from stepwatch.client.http import Body, GatewayPublisher, Reply, Server
 from stepwatch.errors import StepwatchError, UnavailableError
+from stepwatch.store.backup import TAR
 from stepwatch.store.guard import Result
 from stepwatch.store.ipc import read_stream
 from stepwatch.store.params import encode_params
@@ -54,6 +55,18 @@ class RemoteAccess:
 
     def save_silence(self, silence: Silence) -> None:
         self._post("/v1/silences", silence.model_dump(mode="json"))
+
+    def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
+        reply = self._post("/v1/archive", {"detail_days": detail_days, "steps_days": steps_days})
+        return dict(json.loads(reply.body))
+
+    def delete_run(self, job: str, run: str) -> None:
+        self._post("/v1/delete", {"job": job, "run": run})
+
+    def backup(self) -> Generator[bytes, None, None]:
+        with self._download("/v1/backup", {}, TAR) as body:
+            while chunk := body.read(1 << 20):
+                yield chunk
 
     def _fetch(self, path: str, body: object) -> Result:
         reply = self._post(path, body, ARROW)

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -16,6 +16,7 @@ from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store, first_line
+from stepwatch.store.retention import Ages, Retention
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,17 @@ class Schedule:
         self._judging = _Job(
             "alerts", settings.alert_seconds, lambda: alerts.run_pass(datetime.now(UTC))
         )
-        self._jobs = [self._rolling, self._judging]
+        self._retention = Retention(store)
+        self._ages = ages = Ages(
+            *(settings.archive_detail_days, settings.archive_steps_days),
+            *(settings.delete_detail_days, settings.delete_steps_days),
+        )
+        retaining = _Job(
+            "retention",
+            settings.retention_seconds,
+            lambda: self._retention.run(ages, datetime.now(UTC)),
+        )
+        self._jobs = [self._rolling, self._judging, retaining]
         self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
         self._stopped = False
 
@@ -54,6 +65,20 @@ class Schedule:
         with self._judging.lock:
             while self._alerts.run_pass(datetime.now(UTC)):
                 pass
+
+    def retain_now(
+        self, detail_days: float | None = None, steps_days: float | None = None
+    ) -> dict[str, int]:
+        """A retention pass, perhaps with other ages for archiving. Returns the rows moved."""
+        given = {"archive_detail": detail_days, "archive_steps": steps_days}
+        ages = replace(self._ages, **{k: days for k, days in given.items() if days is not None})
+        return self._retention.run(ages, datetime.now(UTC))
+
+    def delete_run(self, job: str, run: str) -> None:
+        with self._rolling.lock, self._judging.lock:
+            self._retention.delete_run(job, run)
+            self._alerts.forget_run(job, run)
+            self._rolling.work()
 
     def save_alerts(self) -> None:
         """For a process about to end. Behind a long pass it gives up, and the last save stands."""

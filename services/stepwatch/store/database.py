@@ -1,5 +1,7 @@
 """The open DuckDB file. One process holds it, and its threads each take a cursor."""
 
+import glob
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,13 +12,16 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.store import archive
 from stepwatch.store.comments import apply_comments
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
 
 FILE_NAME = "stepwatch.duckdb"
+STAGING = "staging"
 
 # The order matters: nothing can be set after the last.
 _LOCK_DOWN = """
+    SET GLOBAL allowed_directories = [{folders}];
     SET GLOBAL TimeZone = 'UTC';
     SET GLOBAL python_enable_replacements = false;
     SET GLOBAL enable_external_access = false;
@@ -43,15 +48,20 @@ class Store:
     Nothing in this process may open the file by other means: closing it would drop DuckDB's lock.
     """
 
-    def __init__(self, folder: Path, memory_mb: int = 2048) -> None:
+    def __init__(self, folder: Path, memory_mb: int = 2048, forget_missing: bool = False) -> None:
         self.folder = folder
+        self._forget_missing = forget_missing
         self._path = folder / FILE_NAME
         self._memory_mb = memory_mb
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
+        self._holds: set[object] = set()
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
         self._db: DuckDBPyConnection | None = self._open()
 
     def _open(self) -> DuckDBPyConnection:
+        if "?" in str(self._path):
+            raise BadInputError(f"DuckDB cannot use {self.folder}, since its path holds a ?")
         migrations = read_migrations()
         try:
             if self._path.exists():
@@ -62,7 +72,11 @@ class Store:
             try:
                 migrate(db, migrations)
                 apply_comments(db)
-                db.execute(_LOCK_DOWN)
+                archive.open_views(db, self._forget_missing)
+                # A scan is checked both by its pattern and by the files that this matches.
+                archived = str(archive.find_folder(db))
+                folders = (archived, glob.escape(archived), (self.folder / STAGING).resolve())
+                db.execute(_LOCK_DOWN.format(folders=", ".join(map(archive.quote, folders))))
             except BaseException:
                 db.close()
                 raise
@@ -102,6 +116,27 @@ class Store:
             cursor.begin()
             yield cursor
             cursor.commit()
+
+    @contextmanager
+    def holding_files(self) -> Iterator[None]:
+        """Keeps the archive's present files on the disk, as a cursor does."""
+        hold = object()
+        with self._changed:
+            self._holds.add(hold)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._holds.remove(hold)
+                self._changed.notify_all()
+
+    def outlast_readers(self, seconds: float) -> bool:
+        """Whether all who may be reading the files of an earlier snapshot were done in time."""
+        with self._changed:
+            readers = self._holds | self._cursors
+            return self._changed.wait_for(
+                lambda: readers.isdisjoint(self._holds | self._cursors), seconds
+            )
 
     def reopen(self) -> None:
         """A failed checkpoint, or a query that ran out of memory, can invalidate the instance."""

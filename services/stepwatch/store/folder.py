@@ -38,6 +38,11 @@ class FolderLock:
             ) from error
         return None
 
+    def acquire(self) -> None:
+        """For work that cannot go through a server."""
+        if other := self.acquire_or_find_server():
+            raise UnavailableError(f"the server at {other} already holds {self._folder}")
+
     def _try_acquire(self) -> bool:
         try:
             self._lock.acquire(blocking=False)

@@ -60,6 +60,9 @@ class Reader(Protocol):
         Raises `OffsetLostError` when an offset is no longer on its topic, and never skips.
         """
 
+    def trim(self, offsets: Mapping[Partition, int]) -> None:
+        """What lies before these offsets is stored, and may go. Kafka keeps its own retention."""
+
     def close(self) -> None: ...
 
 

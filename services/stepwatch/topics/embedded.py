@@ -25,6 +25,7 @@ _BUSY_SECONDS = 10
 _POLL_BYTES = 4 << 20
 _POLL_MESSAGES = 20_000
 _IDLE_SECONDS = 0.02
+_TRIM_MESSAGES = 2_000
 
 _TABLES = (
     """CREATE TABLE IF NOT EXISTS topics (
@@ -38,6 +39,7 @@ _EXTENT = """
            coalesce((SELECT min(offset) FROM messages WHERE topic = name), next_offset),
            next_offset
     FROM topics WHERE name = ?"""
+_TRIM = "DELETE FROM messages WHERE topic = ? AND offset < ?"
 _READ = "SELECT offset, value FROM messages WHERE topic = ? AND offset >= ? ORDER BY offset LIMIT ?"
 
 
@@ -54,6 +56,7 @@ class _File:
             self._use_wal()
             # An acknowledged message must outlive a power cut.
             self._db.execute("PRAGMA synchronous = FULL")
+            self._db.execute(f"PRAGMA journal_size_limit = {_POLL_BYTES}")
         with self._transaction():
             for statement in _TABLES:
                 self._db.execute(statement)
@@ -67,6 +70,8 @@ class _File:
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
+                # This takes effect on a new file only, and only before the switch.
+                self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 self._db.execute("PRAGMA journal_mode = WAL")
                 return
             except sqlite3.OperationalError as error:
@@ -135,6 +140,16 @@ class EmbeddedReader(_File):
             if messages or time.monotonic() >= deadline:
                 return messages
             time.sleep(_IDLE_SECONDS)
+
+    def trim(self, offsets: Mapping[Partition, int]) -> None:
+        """In short transactions, since publishers wait for each."""
+        for partition, extent in self.extents().items():
+            end = offsets.get(partition, 0)
+            for start in range(extent.start, end, _TRIM_MESSAGES):
+                with self._transaction():
+                    self._db.execute(_TRIM, (partition.topic, min(start + _TRIM_MESSAGES, end)))
+                with self._lock, self._explained():
+                    self._db.executescript("PRAGMA incremental_vacuum")
 
     def _read(self, partition: Partition) -> list[Message]:
         messages = []

@@ -151,6 +151,9 @@ class KafkaReader(_Cluster):
             messages += [Message(Position(partition, r.offset), r.value or b"") for r in records]
         return messages
 
+    def trim(self, offsets: Mapping[Partition, int]) -> None:
+        pass
+
     def close(self) -> None:
         with suppress(KafkaError):
             self._consumer.close(autocommit=False, timeout_ms=1000)
