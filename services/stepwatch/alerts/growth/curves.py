@@ -11,9 +11,9 @@ import numpy as np
 from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, Buckets, Floats
 
 LEAST_BYTES = 4 * 2**20
-LEAST_SHARE = 0.005
-# A line explains at most 0.75 of one rise in level, so the commonest harmless rise stops here.
-LEAST_STRAIGHTNESS = 0.78
+LEAST_SHARE = 0.0025
+# The share of a window's variance that a line explains. Three noisy stairs come to about this.
+LEAST_STRAIGHTNESS = 0.68
 WINDOWS = (12, 16, 20, 25, 31, 38, 46, 55, 64)
 
 
@@ -64,8 +64,6 @@ _RISE_PER_TREND = 2 * _TREND[-1]
 _USABLE = [
     (count >= _LENGTHS + _WIDTHS - 1) & (_LENGTHS >= 4 * _WIDTHS) for count in range(DEPTH + 1)
 ]
-# A short window of narrow curves is also a long window one scale down, where it is seen better.
-_NOT_SEEN_FINER = (_LENGTHS > DEPTH // MERGED) | (_WIDTHS >= MERGED)
 
 
 def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
@@ -73,7 +71,7 @@ def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
     return max(LEAST_BYTES * min(1 + 40 * misfit, 4), LEAST_SHARE * size_bytes)
 
 
-def screen(buckets: Buckets, finest: bool) -> list[tuple[Curve, int]]:
+def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
     """For each window over which some curve rises enough and nearly straight, the best curve."""
     count = len(buckets)
     if count < WINDOWS[0]:
@@ -95,7 +93,7 @@ def screen(buckets: Buckets, finest: bool) -> list[tuple[Curve, int]]:
     curves -= latest
     trend = curves @ _TREND
     rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
-    rising &= _USABLE[count] if finest else _USABLE[count] & _NOT_SEEN_FINER
+    rising &= _USABLE[count]
     if not rising.any():
         return []
     spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwatch.alerts.growth.curves import LEAST_STRAIGHTNESS, least_growth_bytes
+from stepwatch.alerts.growth.curves import least_growth_bytes
 from stepwatch.alerts.growth.history import HIGH, RENUMBERED, Buckets, Floats, History
 from stepwatch.alerts.growth.search import LEAST_SPAN_STEPS, Finding, fit_slope
 
 STOPPED_SHARE = 0.1
 _ROUGH_MISFIT = 0.02
+# A line explains at most 0.75 of one rise in level.
+_STRAIGHT = 0.78
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +88,7 @@ class Episode:
         slope = fit_slope(positions, sizes)
         if slope > STOPPED_SHARE * self._finding.bytes_per_step:
             return True
-        straight = _measure_straightness(positions, sizes, slope) >= LEAST_STRAIGHTNESS
+        straight = _measure_straightness(positions, sizes, slope) >= _STRAIGHT
         grown = slope * float(positions[-1] - positions[0])
         return straight and grown >= least_growth_bytes(float(sizes[-1]))
 
@@ -96,7 +98,7 @@ class Episode:
             return None
         slope = fit_slope(positions, sizes)
         straightness = _measure_straightness(positions, sizes, slope)
-        if slope <= 0 or straightness < LEAST_STRAIGHTNESS:
+        if slope <= 0 or straightness < _STRAIGHT:
             return None
         return Rate(slope, math.sqrt(max(1 - straightness, 0) / 8), since)
 

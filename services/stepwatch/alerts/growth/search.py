@@ -20,30 +20,33 @@ from stepwatch.alerts.growth.shapes import Fit, fit_shapes
 
 WARM_UP_STEPS = 125
 LEAST_AGE_STEPS = 250
-LEAST_SPAN_STEPS = 175
+LEAST_SPAN_STEPS = 200
 # Teeth and a rise in level can line up for a tooth or two, so a curve with teeth needs longer.
-LEAST_TOOTHED_SPAN_STEPS = 240
+LEAST_TOOTHED_SPAN_STEPS = 220
 # Spikes alone seem to grow while they drift up the teeth of a sawtooth.
 LEAST_SPIKE_SPAN_STEPS = 1500
 PERSISTENT_SPAN_STEPS = 400
 SUSPECT_SPAN_STEPS = 100
+UNHURRIED_SPAN_STEPS = 1200
 # Sampling this sparse can beat against a sawtooth, and so draw one tooth over many points.
 SPARSE_STRIDE_STEPS = 20
 SPARSE_SPAN_POINTS = 150
 SPARSE_SPAN_STEPS = 20_000
 
-SUSPECT_EVIDENCE = 1.0
-EVIDENCE_AGAINST_TWO_RISES = 4.0
+SUSPECT_EVIDENCE = 0.5
+EVIDENCE_AGAINST_TWO_RISES = 1.0
 # Three stairs can be chance: a warm-up and two rises, or three record batches. If they are far
 # apart, there is time to wait for a fourth.
-EVIDENCE_FOR_THREE_STAIRS = 40.0
+EVIDENCE_FOR_THREE_STAIRS = 22.0
+EVIDENCE_FOR_MANY_STAIRS = 26.0
 THREE_STAIRS_SPAN_STEPS = 800
-EVIDENCE_FOR_MANY_STAIRS = 18.0
-# A cache begins with a steep rise, so a rise that is gentle or new needs less proof.
-EVIDENCE_WHEN_UNLIKE_A_CACHE = 2.5
-EVIDENCE_AGAINST_SETTLING = 6.0
-EVIDENCE_WHEN_SLOWING = 18.0
-RESTING_PACE, SLOWING_PACE = 0.3, 1.4
+# A cache begins with a steep rise, so a gentle one needs less proof. One that carries on from an
+# earlier rise may be a cache's tail, and needs more, unless that rise was the warm-up.
+EVIDENCE_WHEN_GENTLE = 0.5
+EVIDENCE_AGAINST_SETTLING = 2.0
+EVIDENCE_AFTER_WARM_UP = 4.0
+EVIDENCE_WHEN_CARRYING_ON = 18.0
+CARRYING_ON_PACE, SLOWING_PACE = 0.5, 1.4
 GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
@@ -67,7 +70,7 @@ def search(history: History, scales: int, began: float, settled: float) -> Findi
     findings = [
         finding
         for scale in range(scales)
-        for curve, window in screen(history.scales[scale], finest=scale == 0)
+        for curve, window in screen(history.scales[scale])
         if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
     ]
     confirmed = [finding for finding in findings if finding.strength >= 1]
@@ -117,7 +120,9 @@ def _examine(
         # Memory has been about this high before: a long tooth, a refill or a wander.
         return None
     envelope_rises = _measure_envelope_rises(covered, curve.measure)
-    if max(envelope_rises) < grown / 4:
+    if max(envelope_rises) < grown / 4 or (
+        curve.statistic != HIGH and min(envelope_rises) < grown / 3
+    ):
         # Buckets beat against a sawtooth of about their own length. Its extremes do not move.
         return None
 
@@ -126,16 +131,25 @@ def _examine(
     pace = None if earlier is None else earlier / rate
     gentle = rate < GENTLE_SHARE_PER_STEP * sizes[-1]
     # An old run has had many chances to draw a short rise by luck.
-    luck = 2 * math.log(max((end - began) / (8 * span), 1))
+    luck = 5 * math.log(max((end - began) / (8 * span), 1))
+    # A few record batches can pass for a ragged rise of any length, and a slow rise is no hurry.
+    # Sparse points have less evidence to give.
+    leisure = math.log(max(span / UNHURRIED_SPAN_STEPS, 1))
+    stride = spacing / (BUCKET_POINTS * MERGED**scale)
+    against_rises = _demand_against_rises(fit, curve, span) + leisure * (1 if stride > 3 else 8)
+    against_settling = _demand_against_settling(fit, pace, gentle, start - began, span)
     strength = min(
-        fit.evidence_against_two_rises / (_demand_against_rises(fit, curve, span) + luck),
-        fit.evidence_against_settling / (_demand_against_settling(pace, gentle) + luck),
+        fit.evidence_against_two_rises / (against_rises + luck),
+        fit.evidence_against_settling / (against_settling + luck),
     )
-    if persistent and min(envelope_rises) > grown / 3 and (pace or 0) < SLOWING_PACE:
+    if (
+        persistent
+        and min(envelope_rises) > grown / 3
+        and (pace or 0) < SLOWING_PACE
+        and fit.evidence_against_two_rises >= luck + 8 * leisure - 2
+    ):
         strength = max(strength, 1)
-    least_span = _choose_least_span(
-        covered, curve, grown, spacing / (BUCKET_POINTS * MERGED**scale)
-    )
+    least_span = _choose_least_span(covered, curve, grown, stride)
     ripeness = min((span + spacing) / least_span, (end - began + spacing) / LEAST_AGE_STEPS)
     if ripeness < 1:
         strength = min(strength, ripeness)
@@ -172,16 +186,21 @@ def _demand_against_rises(fit: Fit, curve: Curve, span: float) -> float:
         return EVIDENCE_FOR_THREE_STAIRS if span <= THREE_STAIRS_SPAN_STEPS else math.inf
     demand = EVIDENCE_FOR_MANY_STAIRS if fit.stairs else EVIDENCE_AGAINST_TWO_RISES
     # The extremes of noise drift in runs, and the wider the envelope, the longer the runs.
-    return demand + 3 * math.log2(curve.width)
+    return demand + 2.5 * math.log2(curve.width) + (curve.statistic == HIGH)
 
 
-def _demand_against_settling(earlier_pace: float | None, gentle: bool) -> float:
-    """`earlier_pace` is the slope before the rise, as a share of the rise's own."""
-    if earlier_pace is not None and earlier_pace > SLOWING_PACE:
-        return EVIDENCE_WHEN_SLOWING
-    if gentle or (earlier_pace is not None and earlier_pace < RESTING_PACE):
-        return EVIDENCE_WHEN_UNLIKE_A_CACHE
-    return EVIDENCE_AGAINST_SETTLING
+def _demand_against_settling(
+    fit: Fit, pace: float | None, gentle: bool, age: float, span: float
+) -> float:
+    """`pace` is the slope before the rise, as a share of its own. The rise began at `age` steps."""
+    if pace is not None and pace > (
+        CARRYING_ON_PACE if span < PERSISTENT_SPAN_STEPS else SLOWING_PACE
+    ):
+        demand = EVIDENCE_AFTER_WARM_UP if age <= WARM_UP_STEPS else EVIDENCE_WHEN_CARRYING_ON
+    else:
+        demand = EVIDENCE_WHEN_GENTLE if gentle else EVIDENCE_AGAINST_SETTLING
+    # Stairs can be placed to follow a bend.
+    return demand + (2 if fit.stairs else 0)
 
 
 def _measure_envelope_rises(buckets: Buckets, measure: int) -> tuple[float, float]:
