@@ -111,6 +111,12 @@ def test_spike_and_leak_are_regressions_and_jitter_is_not(send, query):
     ] == [Verdict.WITHIN_NOISE, Verdict.HIGHER, Verdict.HIGHER]
 
 
+def test_one_small_tensor_more_at_every_peak_is_noise(send, query):
+    a, b, c = (send(str(kib), timed([1] * 9, [kib << 10] * 9)) for kib in (2304, 2560, 4096))
+    assert outcomes(compare_runs(query, a, b), peak_percent=5) == [Outcome.INCONCLUSIVE]
+    assert outcomes(compare_runs(query, a, c), peak_percent=5) == [Outcome.REGRESSED]
+
+
 def test_changed_ops_are_picked_from_hundreds_of_noisy_ones(send, query):
     random = np.random.default_rng(2)
 
@@ -119,11 +125,12 @@ def test_changed_ops_are_picked_from_hundreds_of_noisy_ones(send, query):
         ops = [[*(op(f"n{i}", ms) for i, ms in enumerate(row)), *extra] for row in noisy]
         return send(name, timed([400] * 30), ops)
 
-    a = run("a", op("conv", 1, 100), op("conv", 20, kernel=True), op("old", 2))
-    b = run("b", op("conv", 1, 900), op("conv", 35, kernel=True), op("new", 3))
+    a = run("a", op("conv", 1, 100), op("conv", 20, kernel=True), op("old", 2), op("tiny", 0.001))
+    b = run("b", op("conv", 9, 900), op("conv", 35, kernel=True), op("new", 3), op("tiny", 0.02))
     comparison = compare_runs(query, a, b)
     assert [(c.lane, c.name, c.a, c.b, c.verdict) for c in comparison.section("op_time")] == [
         ("kernel", "conv", 20, 35, Verdict.HIGHER),
+        ("host", "conv", 1, 9, Verdict.HIGHER),
         ("host", "new", None, 3, Verdict.ADDED),
         ("host", "old", 2, None, Verdict.REMOVED),
     ]

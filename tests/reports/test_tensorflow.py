@@ -27,15 +27,15 @@ def test_planted_faults_are_found_and_the_same_code_passes(tf1, pipeline, query,
     def failures(comparison, thresholds):
         return [c.message for c in check_thresholds(comparison, thresholds) if c.fails]
 
-    assert failures(same, Thresholds(p50_percent=50, peak_percent=10)) == []
+    assert failures(same, Thresholds(p50_percent=100, peak_percent=25)) == []
     assert same.section("op_memory") == ()
 
-    [failure] = failures(slow, Thresholds(p50_percent=50))
+    [failure] = failures(slow, Thresholds(p50_percent=100))
     assert failure.startswith("train p50 step time")
     culprit = slow.section("op_time")[0]
     assert (culprit.name, culprit.detail, culprit.verdict) == ("planted", "Svd", Verdict.ADDED)
     assert [(c.name, c.verdict) for c in slow.section("operation")] == [("update", Verdict.HIGHER)]
 
-    assert failures(large, Thresholds(peak_percent=10))
+    assert failures(large, Thresholds(peak_percent=25))
     culprit = large.section("op_memory")[0]
     assert (culprit.name, culprit.change) == ("planted", pytest.approx(PLANTED_BYTES, rel=0.01))

@@ -5,6 +5,7 @@ ran. One preempted step does not move that, and work that runs more often does.
 """
 
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from stepwatch.reports.costs import MOST_TRACED_STEPS, Grouping
@@ -14,10 +15,12 @@ from stepwatch.reports.runs import Query, Run, fetch
 
 _CANDIDATES = 100
 _LATEST_CALLS = 1000
+# An op of microseconds can take ten times as long in another launch, and accounts for nothing.
+_SMALLEST_SHARE_OF_LANE = 0.01
 
 _OPS_OF = """
     SELECT '{side}' AS side, step_id, started_at, lane, op_type, duration_ns, allocated_bytes,
-           CASE WHEN $by_node THEN node ELSE coalesce(op_type, node) END AS name
+           coalesce(CASE WHEN $by_node THEN node END, op_type, node, 'unnamed') AS name
     FROM ops
     WHERE job = $job_{side} AND run = $run_{side}
       AND step_id IN (SELECT unnest($ids_{side}::BIGINT[]))
@@ -65,7 +68,9 @@ _LARGEST_CHANGES = """
                median(cost) FILTER (side = 'b') * count(*) FILTER (side = 'b') AS total_b
         FROM costs GROUP BY ALL
     ), ranked AS (
-        SELECT *, count(*) OVER (PARTITION BY lane) AS tests FROM paired, seen
+        SELECT *, count(*) OVER (PARTITION BY lane) AS tests,
+               sum(total_a / steps_a) OVER (PARTITION BY lane) AS lane_total
+        FROM paired, seen
         QUALIFY count(total_a) OVER (PARTITION BY lane) > 0
             AND count(total_b) OVER (PARTITION BY lane) > 0
             AND row_number() OVER (
@@ -73,7 +78,7 @@ _LARGEST_CHANGES = """
                 ORDER BY abs(coalesce(total_b / steps_b, 0) - coalesce(total_a / steps_a, 0)) DESC,
                          name, detail) <= $most
     )
-    SELECT lane, name, detail, tests, steps_a, steps_b,
+    SELECT lane, name, detail, tests, lane_total, steps_a, steps_b,
            [pair[2] FOR pair IN list_sort(timed_a)] AS a,
            [pair[2] FOR pair IN list_sort(timed_b)] AS b
     FROM ranked"""
@@ -96,8 +101,12 @@ def compare_ops(
         most=max(top, _CANDIDATES),
     )
     changes: list[Change] = []
-    for lane in ("kernel", "host", "copy", None):
-        section, allowed = ("op_time", drift) if lane else ("op_memory", 0.0)
+    # Whatever unsettles whole steps, such as a neighbour's load, can slow any op on the host.
+    step = a.estimates["p50"]
+    step_noise = level_noise(step, b.estimates["p50"], drift)
+    host_drift = step_noise / step.value if step_noise and step.value else drift
+    for lane, allowed in (("kernel", drift), ("host", host_drift), ("copy", drift), (None, 0.0)):
+        section = "op_time" if lane else "op_memory"
         judged = [_judge(section, a.phase, row, allowed) for row in rows if row["lane"] == lane]
         changes += _largest([c for c in judged if c.change and not _is_noise(c)], top)
     return changes
@@ -142,22 +151,19 @@ def _steps(a: SteadySteps, b: SteadySteps, most: int | None) -> dict[str, Any]:
 
 
 def _judge(section: str, phase: str, row: dict[str, Any], drift: float) -> Change:
+    sides = [(row[side] or [], row[f"steps_{side}"]) for side in "ab"]
     old, new = (
-        Estimate.median_of(row[side], len(row[side]) / row[f"steps_{side}"]) if row[side] else None
-        for side in "ab"
+        Estimate.median_of(costs, len(costs) / steps) if costs else None for costs, steps in sides
     )
     noise = level_noise(old, new, drift, tests=row["tests"])
-    if noise is not None and old and new:
+    if noise is not None:
         # Work that skips steps falls into one step more or fewer by chance.
-        skipping = [e.value / e.count for e, s in ((old, "a"), (new, "b")) if _skips(row, s)]
-        noise += max(skipping, default=0.0)
+        noise += max(median(costs) / steps * (len(costs) < steps) for costs, steps in sides)
+        if section == "op_time":
+            noise = max(noise, _SMALLEST_SHARE_OF_LANE * row["lane_total"])
     return judge(
         section, phase, row["name"], old, new, noise, detail=row["detail"], lane=row["lane"]
     )
-
-
-def _skips(row: dict[str, Any], side: str) -> bool:
-    return bool(len(row[side]) < row[f"steps_{side}"])
 
 
 def _is_noise(change: Change) -> bool:

@@ -11,6 +11,8 @@ from typing import Self
 BLOCKS = 10
 FEWEST_BLOCKS = 5
 _FALSE_ALARM_RATE = 0.01
+# Each launch orders its ops anew, so a small tensor more or fewer is alive at every step's peak.
+_REORDERING_BYTES = 1 << 20
 
 
 class Verdict(StrEnum):
@@ -125,7 +127,8 @@ def peak_noise(a: Estimate, b: Estimate, drift: float) -> float | None:
     if min(len(a.blocks), len(b.blocks)) < FEWEST_BLOCKS:
         return None
     jitter = max(median(abs(y - x) for x, y in pairwise(side.blocks)) for side in (a, b))
-    return math.hypot(3 * jitter, drift * a.value)
+    reordering = min(_REORDERING_BYTES, a.value / 4)
+    return max(math.hypot(3 * jitter, drift * a.value), reordering)
 
 
 def t_quantile(tail: float, freedom: float) -> float:
