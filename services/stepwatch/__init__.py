@@ -57,11 +57,11 @@ def query(
     """
     if find_spec("stepwatch.server") is None:
         raise StepwatchError("query needs the full stepwatch package, not stepwatch-client")
-    from stepwatch.server.access import connect
+    from stepwatch.server.sharing import connect_shared
     from stepwatch.settings import load
     from stepwatch.store.ipc import OwningReader
 
     with ExitStack() as opened:
-        access = opened.enter_context(connect(load(url=url, data=data)))
+        access = opened.enter_context(connect_shared(load(url=url, data=data)))
         reader = opened.enter_context(access.stream(sql, {} if params is None else params))
         return OwningReader(reader, opened.pop_all().close) if stream else reader.read_all()

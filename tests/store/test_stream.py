@@ -20,7 +20,8 @@ from stepwatch.store.guard import Limits
 from stepwatch.store.ipc import read_stream, write_stream
 from stepwatch.store.stream import Stream
 from stepwatch.web.query import query_routes
-from tests.support.pipeline import make_step
+from stepwatch.wire.envelope import Sealer
+from tests.support.pipeline import make_step, seal_steps
 from tests.support.programs import wait_until
 
 LIMITS = Limits(seconds=30, rows=10)
@@ -110,6 +111,16 @@ def test_closed_or_dropped_reader_frees_the_cursor_and_the_folder(where, served)
     stepwatch.query(ENDLESS, stream=True, **where)
     wait_until(lambda: not served[0]._cursors)
     assert stepwatch.query("SELECT 1", **where).num_rows == 1
+
+
+def test_queries_beside_an_open_stream_share_its_folder(site, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_TOPIC_PREFIX", site.prefix)
+    with stepwatch.query("FROM range(100000)", data=site.data, stream=True) as reader:
+        with closing(site.transport.publisher()) as publisher:
+            publisher.publish([seal_steps(Sealer(), [make_step()])])
+        assert stepwatch.query("FROM steps", data=site.data).num_rows == 1
+        assert reader.read_all().num_rows == 100_000
+    assert site.sql("SELECT count(*) AS n FROM steps") == [{"n": 1}]
 
 
 def test_stream_reads_one_snapshot(pipeline):

@@ -122,7 +122,8 @@ class Server:
     def _send(
         self, method: str, path: str, body: bytes, headers: Mapping[str, str]
     ) -> http.client.HTTPResponse:
-        if self._connection.sock is None:
+        connected = self._connection.sock is not None
+        if not connected:
             self._connection.connect()
             self._connection.sock.settimeout(self._timeout_seconds)
             if self._timeout_seconds is None:
