@@ -1,7 +1,8 @@
-"""Writes the command, settings and table references in docs/ from the code, or checks them."""
+"""Writes the references and the cookbook in docs/ from the code, or checks them."""
 
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
@@ -12,6 +13,7 @@ import typer.main
 from stepwatch.cli.main import app
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
+from stepwatch.web.cookbook import read_cookbook
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `make generate`. Change the code, not this file. -->\n"
@@ -94,8 +96,20 @@ def tables() -> Iterator[str]:
         yield described(rows[len(STEP) :] if has_step else rows)
 
 
+def cookbook() -> Iterator[str]:
+    yield "# Cookbook\n"
+    yield (
+        "Each query runs as it stands, through any of the ways in [SQL](sql.md). They cover all\n"
+        "jobs: on a large store, add a condition on `job` and `run`.\n"
+    )
+    for recipe in read_cookbook():
+        yield f"## {recipe.title}\n"
+        yield textwrap.fill(recipe.note, 100) + "\n"
+        yield f"```sql\n{recipe.sql}\n```\n"
+
+
 def main() -> None:
-    for page in (commands, settings, tables):
+    for page in (commands, settings, tables, cookbook):
         path, text = DOCS / f"{page.__name__}.md", "\n".join([NOTICE, *page()])
         if "--check" not in sys.argv:
             path.write_text(text, encoding="utf-8")
