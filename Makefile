@@ -7,7 +7,7 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test torch lint generate check-generated bench uv
+.PHONY: demo test torch lint generate check-generated bench spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
@@ -42,6 +42,12 @@ bench: uv
 	$(RUN) --group test python -m benchmarks.client
 	$(RUN) --group test python -m benchmarks.alert_pass
 	$(RUN) --group test python -m benchmarks.growth
+	$(RUN) --group test python -m benchmarks.large_trace
+	$(RUN) --group test python -m benchmarks.archive
+
+# Needs Java 17 or later. EXPORT is the folder of an export of your own.
+spark: uv
+	$(RUN) --group spark python scripts/check_spark.py $(EXPORT)
 
 uv:
 	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools

@@ -3,7 +3,8 @@ import shutil
 import subprocess
 
 import stepwatch
-from tests.support.programs import DATA, ROOT, need
+from stepwatch.web.cookbook import read_cookbook
+from tests.support.programs import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -12,16 +13,22 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_readme_example_and_documented_queries_give_rows(site, monkeypatch):
-    monkeypatch.setenv("STEPWATCH_URL", site.start().url)
+def test_readme_and_sql_examples_give_rows(site, monkeypatch):
+    server = site.start()
+    monkeypatch.setenv("STEPWATCH_URL", server.url)
     [example] = blocks(ROOT / "README.md", "python")
     exec(example, {"batches": range(3), "train": lambda batch: None})
-    site.run("import", DATA / "cnn_bfc-train-step1.pb", "--job", "cnn")
+    server.settle()
     assert stepwatch.query("FROM steps WHERE job = 'resnet50'").num_rows == 3
-    queries = blocks(ROOT / "docs" / "sql.md", "sql")
-    assert queries
-    for query in queries:
-        assert stepwatch.query(query).num_rows, query
+    names = {}
+    for example in blocks(ROOT / "docs" / "sql.md", "python"):
+        exec(example, names)
+    assert names["recent"].num_rows == names["rows"] == 3
+
+
+def test_cookbook_page_shows_the_queries_that_are_tested():
+    shown = [block.strip() for block in blocks(ROOT / "docs" / "cookbook.md", "sql")]
+    assert shown == [recipe.sql for recipe in read_cookbook()]
 
 
 def test_guide_publishes_from_another_language_with_the_schemas_alone(site, tmp_path):
