@@ -111,10 +111,17 @@ def test_users_text_stays_text_in_every_format(site):
     assert list(csv.reader(text.splitlines(keepends=True)))[1] == [f"'{job}", "-1", "-1", ""]
 
 
-def test_cut_result_says_so_beside_clean_output(site):
-    done = site.run("sql", "FROM range(9)", "--format=json", env={"STEPWATCH_QUERY_ROWS": "3"})
-    assert len(json.loads(done.stdout)) == 3
-    assert "cut at the limit of 3 rows" in done.stderr
+def test_table_is_cut_and_says_so_but_json_and_csv_are_whole(site):
+    def run(style):
+        return site.run(
+            "sql", "FROM range(9)", "--format", style, env={"STEPWATCH_QUERY_ROWS": "3"}
+        )
+
+    table = run("table")
+    assert [word for word in table.stdout.split() if word.isdigit()] == ["0", "1", "2"]
+    assert "cut at the limit of 3 rows" in table.stderr
+    assert len(json.loads(run("json").stdout)) == 9
+    assert run("csv").stdout.split() == ["range", *"012345678"]
 
 
 def test_flag_beats_variable_beats_file(tmp_path, monkeypatch):
