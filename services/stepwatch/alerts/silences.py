@@ -1,6 +1,8 @@
 """A silence holds back notifications. Its alerts are still recorded."""
 
+import glob
 import os
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -34,6 +36,12 @@ class Silence(BaseModel):
     created_at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     ends_at: AwareDatetime
     reason: str | None = None
+
+
+def exact_name(pattern: str) -> str | None:
+    """The name that `glob.escape` made this pattern from; None if it has a wildcard."""
+    name = re.sub(r"\[([*?[])\]", r"\1", pattern)
+    return name if glob.escape(name) == pattern else None
 
 
 def unsilenced_workers(

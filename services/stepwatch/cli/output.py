@@ -1,8 +1,6 @@
 """Results go to standard output, and messages to standard error. Users' text stays text."""
 
-import csv
 import json
-import re
 import sys
 from collections.abc import Iterable
 from itertools import chain, islice
@@ -15,9 +13,6 @@ if TYPE_CHECKING:
     import pyarrow
 
     from stepwatch.store.guard import Result
-
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def say(message: str) -> None:
@@ -51,8 +46,9 @@ def print_rows(names: list[str], rows: Iterable[list[Any]], style: Format) -> No
             sys.stdout.write(f",\n {line}" if index else line)
         print("]")
     elif style is Format.CSV:
-        lines = ([_csv_cell(value) for value in row] for row in chain([names], rows))
-        csv.writer(sys.stdout).writerows(lines)
+        from stepwatch.store.render import write_csv
+
+        write_csv(sys.stdout, chain([names], rows))
     else:
         print_table(names, list(rows))
 
@@ -66,12 +62,3 @@ def _distinct(names: list[str]) -> list[str]:
             key = f"{name}_{copy}"
         keys.append(key)
     return keys
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        # A spreadsheet would run it.
-        return f"'{value}"
-    return value

@@ -1,16 +1,23 @@
-"""Query results as plain Python values that JSON can hold."""
+"""Query results as plain Python values that JSON can hold, and as CSV."""
 
 import base64
+import csv
+import json
 import math
+import re
+from collections.abc import Iterable
 from datetime import date, time
 from decimal import Decimal
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 
 from stepwatch.errors import BadInputError
 
 ARROW = "application/vnd.apache.arrow.stream"
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def plain_rows(table: pa.Table | pa.RecordBatch) -> list[list[Any]]:
@@ -46,3 +53,17 @@ def plain(value: Any) -> Any:
             return [plain(item) for item in value]
         case _:
             return str(value)
+
+
+def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    """Of plain values. No cell is a formula, so the columns' names must come this way too."""
+    csv.writer(file).writerows(map(_csv_cell, row) for row in rows)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        # A spreadsheet would run it.
+        return f"'{value}"
+    return value
