@@ -41,9 +41,10 @@ bench: uv
 	$(RUN) --group test python -m benchmarks.listener
 	$(RUN) --group test python -m benchmarks.client
 	$(RUN) --group test python -m benchmarks.alert_pass
-	$(RUN) --group test python -m benchmarks.growth
 	$(RUN) --group test python -m benchmarks.large_trace
 	$(RUN) --group test python -m benchmarks.archive
+	$(RUN) --group test python -m benchmarks.dashboard
+	$(RUN) --group test python -m benchmarks.growth
 
 # Needs Java 17 or later. EXPORT is the folder of an export of your own.
 spark: uv

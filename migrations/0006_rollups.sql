@@ -90,3 +90,22 @@ CREATE TABLE internal.rollup_operations (
     max_memory_bytes BIGINT,
     max_gpu_bytes BIGINT
 );
+
+-- A run at a glance, so that listing runs costs the same however long they are. `window_end` is that
+-- of the five minutes which the figures cover.
+CREATE TABLE internal.run_paces (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    phase VARCHAR NOT NULL,
+    window_end TIMESTAMPTZ NOT NULL,
+    steps_per_second DOUBLE,
+    p95_ms DOUBLE
+);
+
+-- The highest peak, over all workers, in each of a few dozen slots of the whole run.
+CREATE TABLE internal.run_curves (
+    job VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    allocator VARCHAR NOT NULL,
+    points STRUCT(at_micros BIGINT, peak_bytes BIGINT, limit_bytes BIGINT)[] NOT NULL
+);

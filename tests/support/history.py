@@ -53,7 +53,7 @@ def fill_history(pipeline):
 
     for step in steps[10], steps[20]:
         envelopes.append(seal_trace(sealer, _trace(step.started_at_micros), step, origin=first))
-    seal(first, topics.TOPIC_DEBUG_EVENTS, debug=_debug(steps[49:52]))
+    seal(first, topics.TOPIC_DEBUG_EVENTS, debug=make_debug(steps[49:52]))
     seal(leaking, topics.TOPIC_OPERATIONS, operations=list(_operations(steps)))
 
     pipeline.send(*envelopes)
@@ -118,7 +118,7 @@ def _trace(start_micros):
     )
 
 
-def _debug(steps):
+def make_debug(steps, code="tf.log(p)"):
     tensors = [
         {
             "phase": "train",
@@ -136,8 +136,8 @@ def _debug(steps):
         for step in steps
         for order, (node, nans) in enumerate([("relu", 0), ("log", 3), ("loss", 8)])
     ]
-    frame = {"file": "train.py", "line": 2, "function": "loss", "code": "tf.log(p)"}
-    lines = ["def loss(p):", "    tf.log(p)"]
+    frame = {"file": "train.py", "line": 2, "function": "loss", "code": code}
+    lines = ["def loss(p):", f"    {code}"]
     return Debug(
         tensors=tensors,
         graph_nodes=[

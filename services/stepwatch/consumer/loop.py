@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -27,7 +28,7 @@ _COMMIT_SECONDS = 0.2
 
 
 class Consumer:
-    """One thread calls `run` or `drain`. Any thread may call `wait_for` and `catch_up`."""
+    """One thread calls `run` or `drain`. Any thread may call the other methods."""
 
     def __init__(self, reader: Reader, store: Store, lost_seconds: float = 60) -> None:
         self._lost_after = timedelta(seconds=lost_seconds)
@@ -38,6 +39,10 @@ class Consumer:
         self._progress = threading.Condition()
         self._extents_asked_at = self._extents_as_of = 0.0
         self._listening_since = datetime.now(UTC)
+        # Where the topics ended at each look that is not yet stored.
+        self._looks: deque[tuple[float, list[tuple[Partition, int]]]] = deque(maxlen=20_000)
+        self._last_extents: dict[Partition, Extent] = {}
+        self._stored_as_of = time.monotonic()
         self.problem: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -93,6 +98,20 @@ class Consumer:
             ends = [Position(p, extent.end - 1) for p, extent in self._extents.items()]
         return self.wait_for(ends, asked_at + seconds - time.monotonic())
 
+    def measure_lag(self) -> tuple[dict[str, int], float]:
+        """Messages waiting on each topic, and the seconds within which all of them were sent."""
+        lag: Counter[str] = Counter()
+        with self._progress:
+            for partition, extent in self._last_extents.items():
+                lag[partition.topic] += max(extent.end - self._offsets[partition], 0)
+            return dict(lag), time.monotonic() - self._stored_as_of
+
+    def _note_progress(self) -> None:
+        """The caller holds `_progress`."""
+        while self._looks and all(self._offsets.get(p, end) >= end for p, end in self._looks[0][1]):
+            self._stored_as_of = self._looks.popleft()[0]
+        self._progress.notify_all()
+
     def _is_caught_up(self) -> bool:
         return all(self._offsets[p] >= extent.end for p, extent in self._extents.items())
 
@@ -124,7 +143,11 @@ class Consumer:
             self._reader.seek(resumed)
         with self._progress:
             self._extents, self._offsets, self._extents_as_of = extents, resumed, as_of
-            self._progress.notify_all()
+            self._last_extents = extents
+            if changed:
+                self._looks.clear()
+            self._looks.append((as_of, [(p, extent.end) for p, extent in extents.items()]))
+            self._note_progress()
 
     def _tidy(self) -> None:
         """Act on silence, but only once all that the topics held at the last look is stored."""
@@ -147,7 +170,7 @@ class Consumer:
             offsets.save(db, reached, self._extents)
         with self._progress:
             self._offsets.update(reached)
-            self._progress.notify_all()
+            self._note_progress()
         return count
 
     @contextmanager

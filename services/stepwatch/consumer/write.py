@@ -81,6 +81,9 @@ _SIGHTINGS = """
            true AS has_operations
     FROM arriving_operations GROUP BY ALL
     UNION ALL BY NAME
+    SELECT job, run, worker, min(started_at) AS started_at, max(started_at) AS last_seen_at
+    FROM arriving_memory GROUP BY ALL
+    UNION ALL BY NAME
     SELECT *, heartbeat_at AS started_at, heartbeat_at AS last_seen_at FROM arriving_heartbeats"""
 
 _TAKE_OUT_WORKERS = """

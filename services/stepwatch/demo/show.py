@@ -73,7 +73,9 @@ def run_demo(settings: Settings, seconds: int, stop: threading.Event) -> None:
                 _watch(local_url(listener), data, deadline, stop)
         finally:
             finished.set()
-    print("Stopped. The store is still there to query.", flush=True)
+    print(
+        f"Stopped. To see the dashboard again:\n  {_command()} serve --data {shlex.quote(str(data))}"
+    )
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -87,7 +89,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 def _watch(url: str, data: Path, deadline: float, stop: threading.Event) -> None:
     run = time.strftime("demo-%Y%m%d-%H%M%S")
-    print(f"Stepwatch is at {url}, with its store in {data}.")
+    print(f"The dashboard is at {url}, and the store in {data}.")
     print(f"{fleet.WORKERS} workers are training, and one of them leaks. Watching...", flush=True)
     fleet.publish_recorded_steps(url)
     with closing(RemoteAccess(url)) as access:
@@ -96,7 +98,7 @@ def _watch(url: str, data: Path, deadline: float, stop: threading.Event) -> None
             while not stop.wait(0.5) and time.monotonic() < deadline:
                 if not shown and access.query(_ALERTS, {"run": run}).table.num_rows:
                     _report(access, run, data)
-                    print("The fleet trains on. Ctrl-C stops it.", flush=True)
+                    print(f"The fleet trains on: see {url}. Ctrl-C stops it.", flush=True)
                     shown = True
         access.drain()
         _report(access, run, data)

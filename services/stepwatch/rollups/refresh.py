@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from duckdb import DuckDBPyConnection
 
 from stepwatch.rollups import latency, memory, operations, ops, windows
+from stepwatch.rollups.glances import refresh_glances
 from stepwatch.store.archive import thaw
 from stepwatch.store.database import Store
 
@@ -72,6 +73,7 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: latency.Bounds) -> None:
 
     clear_windows("rollup_jobs", windows.JOB, "has_steps", "has_steps OR has_memory")
     latency.insert_jobs(db, bounds)
+    refresh_glances(db, bounds)
 
     for rollup, flag in ((ops, "has_traces"), (operations, "has_operations")):
         if db.execute(f"FROM stale WHERE {flag} LIMIT 1").fetchall():

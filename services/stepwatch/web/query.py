@@ -4,10 +4,8 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import APIRouter, Header, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
 
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, Result, run_query
@@ -15,6 +13,7 @@ from stepwatch.store.ipc import write_stream
 from stepwatch.store.params import decode_params
 from stepwatch.store.render import ARROW, plain_rows
 from stepwatch.store.stream import Stream
+from stepwatch.web.streaming import ClosingResponse
 
 
 class Query(BaseModel):
@@ -36,20 +35,6 @@ class Answer(BaseModel):
     truncated: bool = Field(description="Whether the result was cut at the row limit.")
 
 
-class _Streamed(StreamingResponse):
-    """Frees the cursor however the answer ends, as when the reader hangs up."""
-
-    def __init__(self, stream: Stream) -> None:
-        super().__init__(write_stream(stream.schema, stream), media_type=ARROW)
-        self._stream = stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            await run_in_threadpool(self._stream.close)
-
-
 def query_routes(store: Store, limits: Limits) -> APIRouter:
     router = APIRouter()
 
@@ -63,7 +48,8 @@ def query_routes(store: Store, limits: Limits) -> APIRouter:
     )
     def stream(body: Query) -> Response:
         """Every row of one SELECT, as an Arrow stream. Its last batch says how the query ended."""
-        return _Streamed(Stream(store, body.sql, body.values(), limits))
+        rows = Stream(store, body.sql, body.values(), limits)
+        return ClosingResponse(write_stream(rows.schema, rows), ARROW, rows.close)
 
     return router
 

@@ -1,0 +1,90 @@
+"""Each page, over HTTP, with 10,000 runs and two more of a million steps. Exits 1 on a miss."""
+
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+
+from stepwatch.rollups.refresh import refresh_rollups
+from tests.support.pipeline import Pipeline
+from tests.support.site import Site
+
+RUNS, STEPS, LONG_STEPS, LONG_WORKERS, TARGET_MS = 10_000, 200, 1_000_000, 8, 300
+
+# Ingest is not what is measured, so the rows are written directly. The rollups are the real ones.
+FILL = f"""
+    CREATE TEMP TABLE new AS
+    SELECT *, 'train' AS phase, step + 1 AS step_id, hash(job, run, worker, step) AS noise FROM (
+        SELECT 'job' || r % 200 AS job, 'run' || r AS run, '0' AS worker, step,
+               to_timestamp($now - {STEPS} + step) AS started_at
+        FROM range({RUNS}) AS runs (r), range({STEPS}) AS steps (step)
+        UNION ALL
+        SELECT 'long', run, (n % {LONG_WORKERS})::VARCHAR, n // {LONG_WORKERS} AS step,
+               to_timestamp($now - ({LONG_STEPS} - n) / {LONG_WORKERS} * 0.05)
+        FROM unnest(['a', 'b']) AS runs (run), range({LONG_STEPS}) AS steps (n)
+    ) ORDER BY started_at"""
+STORE = """
+    INSERT INTO internal.steps BY NAME
+    SELECT * EXCLUDE (noise), 40 + noise % 1000 / 100 AS duration_ms, false AS traced FROM new;
+    INSERT INTO internal.step_memory BY NAME
+    SELECT * EXCLUDE (noise), 2 ** 32 + noise % 9000000 AS peak_bytes, 2 ** 34 AS limit_bytes
+    FROM new, unnest(['host', 'heap', 'cuda:0']) AS names (allocator) ORDER BY started_at;
+    INSERT INTO internal.workers BY NAME
+    SELECT job, run, worker, min(started_at) AS started_at, max(started_at) AS last_seen_at,
+           last_seen_at AS last_step_at, 'running' AS status, last_seen_at AS heartbeat_at
+    FROM new GROUP BY job, run, worker;
+    INSERT INTO internal.stale_minutes BY NAME
+    SELECT DISTINCT job, run, worker, phase, internal.minute_end(started_at) AS window_end,
+           true AS has_steps, true AS has_memory FROM new;
+    INSERT INTO alerts BY NAME
+    SELECT job, run, worker, 'train' AS phase, 'host' AS allocator, 'memory_growth' AS rule,
+           'firing' AS state, now() AS pending_at, now() AS fired_at, 100 AS onset_step,
+           1e6 AS bytes_per_step, now() + INTERVAL 1 HOUR AS limit_at, 'It grows.' AS summary
+    FROM internal.workers WHERE run LIKE '%00' OR job = 'long' AND worker = '3'"""
+
+LONG = "job=long&run=a"
+PAGES = {
+    "fleet": "/",
+    "fleet, searched": "/?q=job7+run9",
+    "fleet, last page": f"/?show=running&page={RUNS // 50}",
+    "long run": f"/run?{LONG}",
+    "its memory chart": f"/chart?measure=memory&{LONG}&allocator=host",
+    "its latency chart": f"/chart?measure=latency&{LONG}",
+    "its chart, zoomed": f"/chart?measure=latency&{LONG}&axis=step&low=1000&high=9000",
+    "compare, two long runs": "/compare?a_job=long&a_run=a&b_job=long&b_run=b",
+    "alerts": "/alerts",
+    "SQL": "/sql?q=FROM+runs",
+    "metrics": "/metrics",
+}
+
+
+def main():
+    met = []
+    with tempfile.TemporaryDirectory() as folder, closing(Site(Path(folder))) as site:
+        with closing(Pipeline(site.data)) as pipeline:
+            with pipeline.store.transaction() as db:
+                db.execute(FILL, {"now": time.time()})
+                db.execute(STORE)
+            refresh_rollups(pipeline.store)
+        server = site.start("consumer", env={"STEPWATCH_LOST_SECONDS": "3600"})
+        with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
+            assert f"{RUNS + 2:,}" in client.get("/").text
+            for name, path in PAGES.items():
+                times = []
+                for _ in range(7):
+                    began = time.perf_counter()
+                    client.get(path).raise_for_status()
+                    times.append((time.perf_counter() - began) * 1000)
+                median = statistics.median(times)
+                met.append(median <= TARGET_MS)
+                print(f"{name:>24}: median {median:4.0f} ms, slowest {max(times):4.0f}", flush=True)
+    print(f"target: {TARGET_MS} ms")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

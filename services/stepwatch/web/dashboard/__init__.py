@@ -1,0 +1,1 @@
+"""The pages. Each module has one page or download, and `routes` gathers them."""

@@ -1,0 +1,86 @@
+"""What every page needs: queries, links, and a template rendered inside the frame."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+import pyarrow as pa
+from fastapi.responses import HTMLResponse
+
+from stepwatch.reports.runs import fetch
+from stepwatch.store.database import Store
+from stepwatch.store.guard import Limits, run_query
+from stepwatch.units import format_bytes, format_ms, format_seconds
+from stepwatch.web.health import Ingest
+
+# No script runs but our own files. The chart library styles its elements inline.
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+UNKNOWN = "\N{EN DASH}"
+
+
+def link(page: str, /, **params: object) -> str:
+    """Relative, so that a proxy may serve the pages under any path. Names go in the query."""
+    query = urlencode({name: value for name, value in params.items() if value not in (None, "")})
+    return f"./{page}?{query}" if query else f"./{page}"
+
+
+def _format_age(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    if abs(seconds) > 14 * 86_400:
+        return f"{moment:%Y-%m-%d}"
+    if seconds < -5:
+        return f"in {format_seconds(-seconds)}"
+    return "just now" if seconds < 5 else f"{format_seconds(seconds)} ago"
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def _or_unknown(write: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda value: UNKNOWN if value is None else write(value)
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals.update(link=link, pairs=lambda names: [(name, name) for name in names])
+_TEMPLATES.filters.update(
+    bytes=_or_unknown(format_bytes),
+    ms=_or_unknown(format_ms),
+    seconds=_or_unknown(format_seconds),
+    number=_or_unknown(lambda value: _format_number(value) if value - value == 0 else str(value)),
+    age=_or_unknown(_format_age),
+    known=_or_unknown(str),
+)
+
+
+@dataclass(frozen=True)
+class Pages:
+    store: Store
+    limits: Limits
+    ingest: Callable[[], Ingest]
+
+    def query(self, sql: str, params: Mapping[str, Any]) -> pa.Table:
+        return run_query(self.store, sql, params, self.limits).table
+
+    def rows(self, sql: str, **params: Any) -> list[dict[str, Any]]:
+        return fetch(self.query, sql, **params)
+
+    def render(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+        text = _TEMPLATES.get_template(template).render(ingest=self.ingest(), **values)
+        return HTMLResponse(text, status, _HEADERS)
