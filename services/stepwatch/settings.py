@@ -1,6 +1,7 @@
 """The settings of the commands and services, checked once at start."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,18 @@ def _address(text: str) -> str:
     return text
 
 
+def http_url(host: str, port: int) -> str:
+    """How this machine reaches a listening address."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _site(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#@<>]+(/[^\s?#<>]*)?", text):
+        raise BadInputError("use http://HOST or https://HOST, with no password, query or fragment")
+    return text.rstrip("/")
+
+
 def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
@@ -32,6 +45,7 @@ def _default_data() -> Path:
 
 
 Address = Annotated[str, AfterValidator(_address)]
+Site = Annotated[str, AfterValidator(_site)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Days = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -56,6 +70,9 @@ class Settings(BaseModel):
         description="What the topics' names start with. One prefix feeds one store.",
     )
     http: Address = Field(config.DEFAULT_HTTP, description="Where a service listens for HTTP.")
+    public_url: Site | None = Field(
+        None, description="Where people reach the dashboard, for links. By default, `http`."
+    )
     grpc: Address = Field(
         config.DEFAULT_GRPC, description="Where a gateway listens for tfdbg, and where to find it."
     )
@@ -94,6 +111,7 @@ class Settings(BaseModel):
         default_factory=lambda: AlertSettings.model_validate({}),
         description="Rules and receivers, in the file only: see [Alerts](alerts.md).",
     )
+    metrics_jobs: int = Field(200, ge=0, description="The most jobs that `/metrics` describes.")
     cors_origins: Patterns = Field((), description="The sites whose pages may post operations.")
 
     # The client reads these for itself. They are here to be documented, and allowed in the file.

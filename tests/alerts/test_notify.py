@@ -12,12 +12,14 @@ import pytest
 from stepwatch.alert_settings import AlertSettings, Receiver
 from stepwatch.alerts.notify.outbox import check_receivers, notify
 from stepwatch.errors import UsageError
+from stepwatch.settings import load
 from stepwatch.store.database import Store
 from tests.support.programs import ROOT, free_port, wait_until
 from tests.support.receivers import Alertmanager, Mailbox, Webhook
 
 HOUR = 3600
 DAY = 24 * HOUR
+SITE = "https://www.example.com/sw"
 MARKUP = "<!channel> <@U1> <http://x.example|see> @everyone [a](http://x.example) <b>hi</b>"
 
 
@@ -65,7 +67,7 @@ class Desk:
         self.insert("silences", id="s", created_at=self.start, ends_at=self.at(until), **names)
 
     def begin_pass(self, seconds):
-        notify(self.store, AlertSettings(notify=self.receivers), self.at(seconds))
+        notify(self.store, AlertSettings(notify=self.receivers), self.at(seconds), SITE)
 
     def passes(self, *times):
         """On a busy machine a send can outlast its pass, so each waits for its outcomes."""
@@ -288,6 +290,7 @@ def test_alertmanager_holds_one_alert_while_the_group_fires(desk, tmp_path):
         [first] = server.active()
         labels = {"alertname": "memory_growth", "job": "job", "run": "run", "source": "stepwatch"}
         assert first["labels"] == labels
+        assert first["generatorURL"] == f"{SITE}/alerts"
         assert datetime.fromisoformat(first["endsAt"]) == desk.at(310)
         desk.fire("1")
         desk.restart()
@@ -315,11 +318,14 @@ def test_names_stay_text_in_slack(desk, monkeypatch, options):
         desk.add(f"slack://T1/B2/C3{options}", "apprise")
         check_receivers(desk.receivers)
         monkeypatch.setattr("apprise.plugins.slack.NotifySlack.webhook_url", slack.url)
+        desk.seen(0, MARKUP)
         desk.fire(MARKUP, job=MARKUP, summary=MARKUP)
         desk.passes(0, 10)
     [message] = slack.messages
     assert "channel" in str(message)
-    assert not re.search(r"<|@everyone|://x", str(message))
+    assert f"{SITE}/run?job=%3C%21channel%3E+%3C%40U1" in str(message)
+    ours = rf"<{SITE}/run\?[\w=%+.&;]+\|Open in Stepwatch>"
+    assert not re.search(r"<|@everyone|://x", re.sub(ours, "", str(message)))
 
 
 @pytest.mark.parametrize("options", ["", "&format=html"])
@@ -355,6 +361,28 @@ def test_unusable_url_is_refused_without_being_shown(type, url, caplog, capfd):
     with pytest.raises(UsageError, match=rf"^the url of alerts.notify entry 2 \({type}\) .*$") as e:
         check_receivers([good, Receiver(type=type, url=url)])
     assert "SECRET" not in str(e.value) + caplog.text + str(capfd.readouterr())
+
+
+def test_message_links_to_its_run_or_else_to_the_alerts(desk, hook):
+    with Mailbox() as mailbox:
+        desk.add(mailbox.url, "apprise", jobs=["a*"])
+        desk.seen(0, "a&b/é #1")
+        desk.fire(job="a&b/é #1")
+        desk.fire(None, job="stepwatch", run="mine", rule="rule_failed")
+        desk.passes(0, 10)
+    link = f"{SITE}/run?job=a%26b%2F%C3%A9+%231&run=run"
+    assert [message["url"] for message in hook.messages] == [link, f"{SITE}/alerts"]
+    [mail] = mailbox.messages
+    assert link in mail.get_body(["plain"]).get_content().splitlines()
+
+
+@pytest.mark.parametrize(
+    "url", ["example.com", "ftp://h", "http://a:b@h", "http://h/?a", "http://"]
+)
+def test_public_url_must_be_a_plain_address(url):
+    assert load(public_url=SITE + "/").public_url == SITE
+    with pytest.raises(UsageError, match="public_url"):
+        load(public_url=url)
 
 
 def test_idle_pass_writes_nothing(desk, hook):

@@ -18,6 +18,7 @@ from stepwatch.cli import (
     reading,
     resending,
     services,
+    status,
     watching,
 )
 from stepwatch.cli.output import say
@@ -33,7 +34,7 @@ app = typer.Typer(
 for _module in (
     *(services, importing, resending),
     *(reading, inspecting, alerting, watching),
-    *(exporting, keeping),
+    *(exporting, keeping, status),
 ):
     app.add_typer(_module.commands)
 

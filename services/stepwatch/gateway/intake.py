@@ -4,9 +4,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
+from prometheus_client import CollectorRegistry
 from pydantic import BaseModel, Field
 
 from stepwatch.errors import BadInputError
+from stepwatch.gateway.counters import counting_route
 from stepwatch.importers.content import as_text
 from stepwatch.importers.operations import read_operations
 from stepwatch.topics.contract import Partition, Position, Publisher
@@ -50,8 +52,8 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
     return b"".join(chunks)
 
 
-def intake_routes(publisher: Publisher) -> APIRouter:
-    router = APIRouter()
+def intake_routes(publisher: Publisher, registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter(route_class=counting_route(registry))
     sealer = wire.Sealer()
 
     @router.post(

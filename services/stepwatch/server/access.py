@@ -17,6 +17,7 @@ from stepwatch.settings import Settings
 from stepwatch.store.folder import FolderLock
 from stepwatch.store.guard import Result
 from stepwatch.topics.contract import Position, Publisher
+from stepwatch.web.status import Status
 
 _PATIENCE_SECONDS = 15
 
@@ -47,6 +48,9 @@ class Access(Protocol):
         """A retention pass, with the holder's ages unless given. Returns the rows moved."""
 
     def delete_run(self, job: str, run: str) -> None: ...
+
+    def status(self) -> Status:
+        """Only looks: it stores nothing that waits in the topics."""
 
     def backup(self) -> Generator[bytes, None, None]:
         """A tar file's bytes. Raises rather than end early."""

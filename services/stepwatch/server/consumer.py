@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
@@ -12,6 +13,7 @@ from stepwatch.gateway.intake import intake_routes
 from stepwatch.server.http import local_url, make_app, serving
 from stepwatch.server.progress import progress_routes
 from stepwatch.server.schedule import Schedule
+from stepwatch.server.scraping import make_registry, metrics_routes
 from stepwatch.server.upkeep import upkeep_routes
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
@@ -19,7 +21,12 @@ from stepwatch.store.folder import FolderLock
 from stepwatch.store.guard import Limits
 from stepwatch.topics.transport import Transport
 from stepwatch.web.alerts import alert_routes
+from stepwatch.web.dashboard.pages import Pages
+from stepwatch.web.dashboard.routes import dashboard_routes
+from stepwatch.web.health import Ingest
+from stepwatch.web.metrics import StatusCollector
 from stepwatch.web.query import query_routes
+from stepwatch.web.status import Running, Status, collect_status, status_routes
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +39,9 @@ def run_consumer(
 ) -> None:
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
+    settings = settings.model_copy(
+        update={"public_url": settings.public_url or local_url(listener)}
+    )
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))
         lock.acquire()
@@ -40,12 +50,28 @@ def run_consumer(
         reader = stack.enter_context(closing(transport.reader()))
         consumer = Consumer(reader, store, settings.lost_seconds)
         schedule = Schedule(store, settings)
+        limits = Limits(settings.query_seconds, settings.query_rows)
+
+        def report_ingest() -> Ingest:
+            return Ingest(*consumer.measure_lag(), consumer.problem)
+
+        started_at = datetime.now(UTC)
+
+        def report_status() -> Status:
+            running = Running(started_at, report_ingest(), schedule.report())
+            return collect_status(store, running, settings.metrics_jobs, datetime.now(UTC))
+
+        registry = make_registry()
+        registry.register(StatusCollector(report_status))
         routers = [
-            intake_routes(publisher),
-            query_routes(store, Limits(settings.query_seconds, settings.query_rows)),
+            intake_routes(publisher, registry),
+            metrics_routes(registry),
+            status_routes(report_status),
+            query_routes(store, limits),
             alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule),
             upkeep_routes(store, schedule),
+            dashboard_routes(Pages(store, limits, report_ingest)),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
         # The socket already queues requests, so nobody who is answered can find these two undone.

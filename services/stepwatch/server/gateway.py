@@ -6,8 +6,10 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 
+from stepwatch.gateway.counters import BufferCollector
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.server.http import listen, local_url, make_app, serving
+from stepwatch.server.scraping import make_registry, metrics_routes
 from stepwatch.server.supervisor import supervise
 from stepwatch.settings import Settings
 from stepwatch.topics.contract import Publisher
@@ -26,12 +28,13 @@ def run_gateway(settings: Settings, stop: threading.Event) -> None:
         listen(settings.http) as listener,
         closing(_open_publisher(settings)) as publisher,
         listening(settings, publisher) as tfdbg,
-        serving(
-            make_app(settings, [intake_routes(publisher)], lambda: tfdbg.outbox.problem), listener
-        ),
     ):
-        log.info("gateway listening on %s, and for tfdbg on %s", local_url(listener), tfdbg.url)
-        stop.wait()
+        registry = make_registry()
+        registry.register(BufferCollector(tfdbg.outbox, settings.debug_buffer_mb << 20))
+        routers = [intake_routes(publisher, registry), metrics_routes(registry)]
+        with serving(make_app(settings, routers, lambda: tfdbg.outbox.problem), listener):
+            log.info("gateway listening on %s, and for tfdbg on %s", local_url(listener), tfdbg.url)
+            stop.wait()
 
 
 def run_everything(

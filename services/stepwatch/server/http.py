@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.gateway.cors import OperationsCors
-from stepwatch.settings import Settings, split_address
+from stepwatch.settings import Settings, http_url, split_address
 
 
 def listen(address: str) -> socket.socket:
@@ -32,9 +32,7 @@ def listen(address: str) -> socket.socket:
 
 
 def local_url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return http_url(*listener.getsockname()[:2])
 
 
 def make_app(

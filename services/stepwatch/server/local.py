@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ from stepwatch.store.params import as_sent
 from stepwatch.store.stream import Stream
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport
+from stepwatch.web.status import Status, collect_status
 
 
 class LocalAccess:
@@ -90,6 +92,12 @@ class LocalAccess:
             raise BadInputError(f"there is no store in {self._settings.data} to back up")
         self._freshen()
         return stream_backup(self._store)
+
+    def status(self) -> Status:
+        now = datetime.now(UTC)
+        if not (self._settings.data / FILE_NAME).exists():
+            return Status(now, None, None, f"there is no store in {self._settings.data}")
+        return collect_status(self._store, None, self._settings.metrics_jobs, now)
 
     def _freshen(self) -> None:
         if self._settings.kafka is None and not self._drained:

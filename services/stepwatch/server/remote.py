@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pyarrow as pa
+from pydantic import TypeAdapter
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
@@ -17,6 +18,7 @@ from stepwatch.store.ipc import read_stream
 from stepwatch.store.params import encode_params
 from stepwatch.store.render import ARROW
 from stepwatch.topics.contract import Position, Publisher
+from stepwatch.web.status import Status
 
 _PROBE_SECONDS = 3
 
@@ -67,6 +69,9 @@ class RemoteAccess:
         with self._download("/v1/backup", {}, TAR) as body:
             while chunk := body.read(1 << 20):
                 yield chunk
+
+    def status(self) -> Status:
+        return TypeAdapter(Status).validate_json(self._server.request("GET", "/v1/status").body)
 
     def _fetch(self, path: str, body: object) -> Result:
         reply = self._post(path, body, ARROW)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,10 @@ from stepwatch.alerts.live import LiveAlerts
 from stepwatch.alerts.notify.outbox import check_receivers, notify
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.settings import Settings
+from stepwatch.settings import Settings, http_url, split_address
 from stepwatch.store.database import Store, first_line
 from stepwatch.store.retention import Ages, Retention
+from stepwatch.web.status import Task
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,16 @@ class _Job:
     work: Callable[[], object]
     lock: threading.Lock = field(default_factory=threading.Lock)
     problem: str | None = None
+    failures: int = 0
+    succeeded_at: datetime | None = None
+    duration_seconds: float | None = None
 
 
 class Schedule:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._alerts = alerts = LiveAlerts(store, settings.alerts)
         self._store, self._settings = store, settings.alerts
+        self._public_url = settings.public_url or http_url(*split_address(settings.http))
         self._rolling = _Job("rollups", settings.rollup_seconds, lambda: refresh_rollups(store))
         self._judging = _Job(
             "alerts", settings.alert_seconds, lambda: alerts.run_pass(datetime.now(UTC))
@@ -57,6 +63,13 @@ class Schedule:
     @property
     def problem(self) -> str | None:
         return next((job.problem for job in (*self._jobs, self._notifying) if job.problem), None)
+
+    def report(self) -> list[Task]:
+        """Never waits for a pass."""
+        return [
+            Task(j.name, j.seconds, j.succeeded_at, j.duration_seconds, j.failures, j.problem)
+            for j in (*self._jobs, self._notifying)
+        ]
 
     def run_now(self) -> None:
         """Returns when everything stored so far is rolled up and judged."""
@@ -94,7 +107,7 @@ class Schedule:
         self._notify(self._settings.model_copy(update={"group_seconds": 0}))
 
     def _notify(self, settings: AlertSettings) -> None:
-        notify(self._store, settings, datetime.now(UTC))
+        notify(self._store, settings, datetime.now(UTC), self._public_url)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -121,6 +134,7 @@ class Schedule:
             self.save_alerts()
 
     def _tick(self, job: _Job) -> None:
+        began = time.monotonic()
         try:
             with job.lock:
                 job.work()
@@ -129,5 +143,7 @@ class Schedule:
             if problem != job.problem and not self._stopped:
                 log.error(problem, exc_info=not isinstance(error, UnavailableError))
             job.problem = problem
+            job.failures += 1
         else:
-            job.problem = None
+            job.problem, job.succeeded_at = None, datetime.now(UTC)
+        job.duration_seconds = time.monotonic() - began

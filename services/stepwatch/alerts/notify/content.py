@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 Row = Mapping[str, Any]
 
@@ -46,6 +47,16 @@ def describe(
         "alerts": [{k: _fit(v) for k, v in alert.items()} for alert in alerts[:_MOST_ALERTS]],
         "alert_count": len(alerts),
     }
+
+
+def link_to(public_url: str, run: tuple[str, str] | None) -> str:
+    """The page of a job's run, or of all alerts. Encoding leaves no markup in the names."""
+    if run is None:
+        return f"{public_url}/alerts"
+    query = urlencode({"job": run[0], "run": run[1]})
+    # A chat takes punctuation at the end of a link to be the sentence's.
+    query = re.sub(r"[._~-]$", lambda mark: f"%{ord(mark[0]):02X}", query)
+    return f"{public_url}/run?{query}"
 
 
 def in_words(body: str) -> tuple[str, str]:

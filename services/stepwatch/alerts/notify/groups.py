@@ -11,7 +11,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import AlertSettings, matches
-from stepwatch.alerts.notify.content import describe
+from stepwatch.alerts.notify.content import describe, link_to
 from stepwatch.alerts.notify.messages import Kind, Message, save_messages
 from stepwatch.alerts.notify.senders import REFRESH_EVERY, receiver_name
 from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
@@ -55,6 +55,7 @@ _ALERTS = """
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S.%f+00:00"
 
 _WAITING = "SELECT DISTINCT receiver, job, run, rule FROM internal.outbox WHERE state = 'queued'"
+_IS_RUN = "SELECT 1 FROM internal.workers WHERE job = $job AND run = $run LIMIT 1"
 _LAST_SERIAL = "SELECT coalesce(max(serial), 0) FROM internal.outbox"
 
 
@@ -82,7 +83,9 @@ class _News:
     unsilenced: frozenset[str] = frozenset()
 
 
-def queue_due(db: DuckDBPyConnection, settings: AlertSettings, now: datetime) -> None:
+def queue_due(
+    db: DuckDBPyConnection, settings: AlertSettings, now: datetime, public_url: str
+) -> None:
     """Call it inside a transaction. It writes nothing unless a group has changed."""
     followed = [_Group(**row) for row in _rows(db, "FROM internal.alert_groups ORDER BY seen_at")]
     unseen = {group.key: group for group in followed}
@@ -104,7 +107,7 @@ def queue_due(db: DuckDBPyConnection, settings: AlertSettings, now: datetime) ->
         db.execute("DELETE FROM internal.alert_groups WHERE id IN (SELECT unnest(?))", [ids])
         append(db, "internal.alert_groups", pa.Table.from_pylist([vars(g) for g in changed]))
     if news:
-        save_messages(db, _compose(db, news, now))
+        save_messages(db, _compose(db, news, now, public_url))
 
 
 def _advance(
@@ -127,12 +130,16 @@ def _advance(
     return group, due
 
 
-def _compose(db: DuckDBPyConnection, news: Iterable[_News], now: datetime) -> list[Message]:
+def _compose(
+    db: DuckDBPyConnection, news: Iterable[_News], now: datetime, public_url: str
+) -> list[Message]:
     [(serial,)] = db.execute(_LAST_SERIAL).fetchall()
     waiting = set(db.execute(_WAITING).fetchall())
     messages = []
     for item in news:
         group, content = item.group, _describe(db, item)
+        is_run = _rows(db, _IS_RUN, job=group.job, run=group.run)
+        content["url"] = link_to(public_url, (group.job, group.run) if is_run else None)
         for receiver in item.receivers:
             if item.kind == "refresh" and (receiver, *group.key) in waiting:
                 continue

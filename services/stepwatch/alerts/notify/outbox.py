@@ -46,7 +46,7 @@ def check_receivers(receivers: Sequence[Receiver]) -> None:
             raise UsageError(f"the url of alerts.notify entry {number} ({receiver.type}) {fault}")
 
 
-def notify(store: Store, settings: AlertSettings, now: datetime) -> None:
+def notify(store: Store, settings: AlertSettings, now: datetime, public_url: str) -> None:
     """One pass. Call it from one thread at a time; it waits at most three seconds for receivers.
 
     A receiver's failure is recorded, not raised. A crash between sending and recording sends the
@@ -57,7 +57,7 @@ def notify(store: Store, settings: AlertSettings, now: datetime) -> None:
     _record(store, couriers, now)
     with store.transaction() as db:
         if receivers:
-            queue_due(db, settings, now)
+            queue_due(db, settings, now, public_url)
         due = _find_due(db, now)
     batches = defaultdict(list)
     for message in due:

@@ -99,7 +99,14 @@ def _for_alertmanager(message: Message, now: datetime) -> str:
         "startsAt": min(starts_at, ends_at).isoformat(),
         "endsAt": ends_at.isoformat(),
     }
+    if link := _link(message):
+        alert["generatorURL"] = link
     return json.dumps([alert])
+
+
+def _link(message: Message) -> str:
+    """Empty for a message that an older version queued."""
+    return str(json.loads(message.body).get("url", ""))
 
 
 def _load_apprise(url: str) -> "Apprise":
@@ -114,8 +121,19 @@ def _load_apprise(url: str) -> "Apprise":
 
 
 def _send_apprise(services: "Apprise", message: Message) -> None:
+    from apprise.conversion import convert_between
+
     title, text = in_words(message.body)
-    tone = "success" if message.kind == "resolved" else "warning"
     # Without a declared format, Apprise passes the text on as HTML or Markdown, unescaped.
-    if not services.notify(text, title, notify_type=tone, body_format="text"):
+    style, link = "text", _link(message)
+    if link and all(service.resolve_format("text") == "markdown" for service in services):
+        # Apprise would escape the link along with the text, so we escape the text alone.
+        style, link = "markdown", f"[Open in Stepwatch]({link})"
+        escape = partial(convert_between, "text", style)
+        text = escape(text)
+        if any(service.title_maxlen <= 0 for service in services):
+            title = escape(title)
+    tone = "success" if message.kind == "resolved" else "warning"
+    # The link is first, since services with a limit on length cut the end.
+    if not services.notify(f"{link}\n{text}".lstrip(), title, notify_type=tone, body_format=style):
         raise UnavailableError("Apprise could not deliver it")

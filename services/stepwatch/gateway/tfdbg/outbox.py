@@ -33,6 +33,7 @@ class Outbox:
     def __init__(self, publisher: Publisher, budget: Budget) -> None:
         self.budget = budget
         self.problem: str | None = None
+        self.dropped = 0
         self._publisher = publisher
         self._sealer = Sealer()
         self._work: deque[tuple[Origin, Work, int]] = deque()
@@ -61,6 +62,7 @@ class Outbox:
             if len(self._drops) >= _MOST_DROP_COUNTERS and (origin, reason) not in self._drops:
                 origin = Origin("unnamed", "other")
             self._drops[origin, reason] += count
+            self.dropped += count
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _LOG_SECONDS
             log.warning("job %r: dropped %s; the drops table has the counts", origin.job, reason)
