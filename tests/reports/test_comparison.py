@@ -1,3 +1,4 @@
+import threading
 from functools import partial
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from stepwatch.reports.comparison import compare_runs
 from stepwatch.reports.gate import Outcome, Thresholds, check_thresholds
 from stepwatch.reports.noise import Estimate, Verdict, level_noise, t_quantile
+from stepwatch.reports.runs import side_by_side
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Memory
 from tests.reports import made_up
 from tests.reports.made_up import op, operation, timed
@@ -166,3 +168,10 @@ def test_service_without_steps_is_gated_on_its_operations(send, query):
     )
     assert outcomes(compare_runs(query, a, b), p50_percent=50) == [Outcome.REGRESSED]
     assert outcomes(compare_runs(query, b, a), p50_percent=50) == [Outcome.PASSED]
+
+
+def test_work_side_by_side_overlaps_and_passes_on_a_failure():
+    both = threading.Barrier(2, timeout=30)
+    assert sorted(side_by_side(both.wait, both.wait)) == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(lambda: 1, lambda: 1 / 0)

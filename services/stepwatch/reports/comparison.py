@@ -15,7 +15,7 @@ from stepwatch.reports.latency import (
 )
 from stepwatch.reports.memory import compare_peaks
 from stepwatch.reports.noise import Change, Verdict, judge, level_noise
-from stepwatch.reports.runs import Query, Run
+from stepwatch.reports.runs import Query, Run, side_by_side
 
 SECTIONS = ("latency", "memory", "op_time", "op_memory", "operation")
 
@@ -48,29 +48,36 @@ def compare_runs(
 ) -> Comparison:
     """`drift_percent` is how far the times of two runs of the same code differ on this machine."""
     drift = drift_percent / 100
-    counts_a, counts_b = count_steps(query, a), count_steps(query, b)
+    counts_a, counts_b = side_by_side(lambda: count_steps(query, a), lambda: count_steps(query, b))
 
     @cache
     def steady(phase: str, traced: bool) -> tuple[SteadySteps, SteadySteps]:
-        return (
-            steady_steps(query, a, phase, traced, counts_a[phase][traced]),
-            steady_steps(query, b, phase, traced, counts_b[phase][traced]),
+        return side_by_side(
+            lambda: steady_steps(query, a, phase, traced, counts_a[phase][traced]),
+            lambda: steady_steps(query, b, phase, traced, counts_b[phase][traced]),
         )
 
-    changes, notes = compare_peaks(query, a, b)
-    notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *notes]
-    for phase in sorted(counts_a.keys() & counts_b.keys(), reverse=True):
-        traced = shared_kind(counts_a[phase], counts_b[phase])
-        if traced is None:
-            continue
-        changes += _compare_latency(*steady(phase, traced), traced, drift)
-        changes += compare_step_operations(query, *steady(phase, traced), drift, top)
-        if True in counts_a[phase] and True in counts_b[phase]:
-            ops = compare_ops(query, *steady(phase, True), drift, top, by)
-            changes += ops
-            if not ops:
-                notes.append(f"{phase}: no traced op changed by more than its noise.")
-    changes += compare_calls(query, a, b, drift)
+    def compare_steps() -> tuple[list[Change], list[str]]:
+        changes: list[Change] = []
+        notes = []
+        for phase in sorted(counts_a.keys() & counts_b.keys(), reverse=True):
+            traced = shared_kind(counts_a[phase], counts_b[phase])
+            if traced is None:
+                continue
+            changes += _compare_latency(*steady(phase, traced), traced, drift)
+            changes += compare_step_operations(query, *steady(phase, traced), drift, top)
+            if True in counts_a[phase] and True in counts_b[phase]:
+                ops = compare_ops(query, *steady(phase, True), drift, top, by)
+                changes += ops
+                if not ops:
+                    notes.append(f"{phase}: no traced op changed by more than its noise.")
+        return changes, notes
+
+    (changes, step_notes), ((peaks, peak_notes), calls) = side_by_side(
+        compare_steps, lambda: (compare_peaks(query, a, b), compare_calls(query, a, b, drift))
+    )
+    changes += [*peaks, *calls]
+    notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *peak_notes, *step_notes]
     if any(change.verdict is Verdict.UNJUDGED for change in changes):
         notes.append(
             f'Where it says "{Verdict.UNJUDGED}", a run has too few steps or calls, so noise '

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stepwatch.reports.noise import BLOCKS, FEWEST_BLOCKS, Estimate
-from stepwatch.reports.runs import Query, Run, fetch
+from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
 MOST_SAMPLED_STEPS = 10_000
 _MOST_WARM_UP_STEPS = 20
@@ -81,10 +81,13 @@ class SteadySteps:
 
 
 def step_latency(query: Query, run: Run) -> tuple[Latency, ...]:
-    rows = fetch(query, _SLOWEST_WORKERS, **run.key) if run.workers > 1 else []
+    kinds, rows = side_by_side(
+        lambda: fetch(query, _PERCENTILES, **run.key),
+        lambda: fetch(query, _SLOWEST_WORKERS, **run.key) if run.workers > 1 else [],
+    )
     slowest = {(row["phase"], row["traced"]): (row["worker"], row["p50_ms"]) for row in rows}
     found = []
-    for row in fetch(query, _PERCENTILES, **run.key):
+    for row in kinds:
         p50, p95, p99 = row.pop("quantiles") or (None, None, None)
         worker, worker_ms = slowest.get((row["phase"], row["traced"]), (None, None))
         row |= {"slowest_worker": worker, "slowest_worker_p50_ms": worker_ms}

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from stepwatch.reports.latency import shared_kind
 from stepwatch.reports.noise import BLOCKS, Change, Estimate, judge, peak_noise
-from stepwatch.reports.runs import Query, Run, fetch
+from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
 _MOST_SORTED_ROWS = 20_000
 _SLOTS_PER_POINT = 20
@@ -113,7 +113,7 @@ def memory_curves(
 
 def compare_peaks(query: Query, a: Run, b: Run) -> tuple[list[Change], list[str]]:
     """The changes, and notes on what could not be compared. Warm-up counts: it can run out too."""
-    peaks_a, peaks_b = _peaks(query, a), _peaks(query, b)
+    peaks_a, peaks_b = side_by_side(lambda: _peaks(query, a), lambda: _peaks(query, b))
     changes, notes = [], []
     for key in sorted(peaks_a.keys() | peaks_b.keys(), key=lambda key: (key[0] != "train", key)):
         phase, allocator = key

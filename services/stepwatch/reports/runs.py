@@ -1,16 +1,21 @@
 """Listing runs, and finding the one that a name means."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from stepwatch.errors import BadInputError
 
-# Parameters are always values that JSON can hold, so a query may travel to a server.
+# Parameters are always values that JSON can hold, so a query may travel to a server. Several
+# threads may call it at once.
 Query = Callable[[str, Mapping[str, Any]], pa.Table]
+
+_First = TypeVar("_First")
+_Second = TypeVar("_Second")
 
 _MOST_CANDIDATES = 8
 
@@ -69,6 +74,15 @@ class RunList:
 
 def fetch(query: Query, sql: str, **params: Any) -> list[dict[str, Any]]:
     return list(query(sql, params).to_pylist(maps_as_pydicts="lossy"))
+
+
+def side_by_side(
+    first: Callable[[], _First], second: Callable[[], _Second]
+) -> tuple[_First, _Second]:
+    """Call both at once, and wait for both even if one raises."""
+    with ThreadPoolExecutor(1, "report") as pool:
+        other = pool.submit(second)
+        return first(), other.result()
 
 
 def list_runs(
