@@ -98,7 +98,7 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         if not rows:
             raise BadInputError("there is no such silence")
         ends_at = min(rows[0]["ends_at"], datetime.now(UTC))
-        save_silence(pages.store, Silence(**rows[0] | {"ends_at": ends_at}))
+        save_silence(pages.store, Silence.model_validate(rows[0] | {"ends_at": ends_at}))
         return RedirectResponse(link("alerts"), 303)
 
 
