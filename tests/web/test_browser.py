@@ -96,7 +96,7 @@ def test_markup_in_names_and_source_stays_text_on_a_narrow_screen(site):
         page.goto(server.url)
         check(page)
         page.get_by_role("link", name=f"{MARKUP} {MARKUP}").click()
-        page.wait_for_selector(DRAWN)
+        page.wait_for_selector(DRAWN, state="attached")
         check(page)
         expect(page.locator("[data-measure=memory] .legend")).to_contain_text(MARKUP)
         expect(page.get_by_role("row", name="log:0")).to_contain_text(MARKUP)

@@ -73,9 +73,8 @@ def run_demo(settings: Settings, seconds: int, stop: threading.Event) -> None:
                 _watch(local_url(listener), data, deadline, stop)
         finally:
             finished.set()
-    print(
-        f"Stopped. To see the dashboard again:\n  {_command()} serve --data {shlex.quote(str(data))}"
-    )
+    print("Stopped. To see the dashboard again:")
+    print(f"  {_command()} serve --data {shlex.quote(str(data))}", flush=True)
 
 
 def _listen(settings: Settings) -> socket.socket:

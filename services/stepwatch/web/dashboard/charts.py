@@ -88,12 +88,14 @@ def _read_lines(
     table, column, condition = _MEASURES[measure]
     readings = _READINGS.format(x=_AXES[view.axis], y=column, table=table, condition=condition)
     params = view.span | {"phase": view.phase, "worker": view.worker, "allocator": view.allocator}
-    if low is None or high is None:
+    if (low is None or high is None) and view.axis == "time":
+        low, high = params["since"].timestamp() * 1000 - 1, params["until"].timestamp() * 1000 + 1
+    elif low is None or high is None:
         [extent] = pages.rows(_EXTENT.format(readings=readings), **params)
         low, high = extent["low"] or 0.0, extent["high"] or 0.0
     own = [row["worker"] for row in pages.rows(_OWN_LINES, **view.run.key, worker=view.worker)]
     zoom = {"low": low, "high": high, "width": max((high - low) / SLOTS, 1e-3), "own": own}
-    points = defaultdict(list)
+    points: dict[str | None, list[tuple[float, float]]] = defaultdict(list)
     for slot in pages.rows(_THINNED.format(readings=readings), **params, **zoom):
         ends = {(slot["lowest_x"], slot["lowest"]), (slot["highest_x"], slot["highest"])}
         points[slot["line"]] += sorted(ends)

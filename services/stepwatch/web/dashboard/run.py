@@ -16,12 +16,14 @@ from stepwatch.web.dashboard.view import Axis, View
 _MOST_ALERTS = 4
 _MOST_ROWS = 8
 
-_ALERTS = """
-    SELECT *, count(*) OVER () AS total FROM alerts
-    WHERE job = $job AND run = $run AND state <> 'resolved'
-    ORDER BY worker = $worker DESC, state, allocator IS NOT DISTINCT FROM 'heap', limit_at, rule,
-             worker
-    LIMIT 200"""
+# The heap is part of the host's memory, so an alert on both is told once.
+_ALERTS = f"""
+    SELECT *, count(*) OVER () AS total FROM (
+        FROM alerts WHERE job = $job AND run = $run AND state <> 'resolved'
+        QUALIFY allocator IS DISTINCT FROM 'heap'
+             OR NOT bool_or(allocator = 'host') OVER (PARTITION BY worker, phase, rule, state)
+    )
+    ORDER BY worker = $worker DESC, state, limit_at, rule, worker LIMIT {_MOST_ALERTS}"""
 _KINDS = """
     SELECT (SELECT list(phase ORDER BY phase DESC) FROM internal.run_paces
             WHERE job = $job AND run = $run) AS phases,
@@ -86,7 +88,7 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             run=found,
             view=view,
             now=datetime.now(UTC),
-            alerts=alerts[:_MOST_ALERTS],
+            alerts=alerts,
             more_alerts=max(alerts[0]["total"] - _MOST_ALERTS, 0) if alerts else 0,
             workers=kinds["workers"],
             phases=phases,
@@ -107,7 +109,7 @@ def _read_alerts(pages: Pages, run: Run, worker: str) -> list[dict[str, Any]]:
     alerts = pages.rows(_ALERTS, **run.key, worker=worker)
     if alerts:
         silences = [Scope(**row) for row in pages.rows(IN_FORCE, now=datetime.now(UTC))]
-        for alert in alerts[:_MOST_ALERTS]:
+        for alert in alerts:
             heard = unsilenced_workers(silences, run.job, run.run, alert["rule"], [alert["worker"]])
             alert["is_silenced"] = not heard
     return alerts
