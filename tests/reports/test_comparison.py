@@ -7,10 +7,14 @@ import pytest
 from stepwatch.reports.comparison import compare_runs
 from stepwatch.reports.gate import Outcome, Thresholds, check_thresholds
 from stepwatch.reports.noise import Estimate, Verdict, level_noise, t_quantile
-from stepwatch.reports.runs import side_by_side
+from stepwatch.reports.runs import find_run, side_by_side
+from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.store.guard import Limits, run_query
+from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Memory
 from tests.reports import made_up
 from tests.reports.made_up import op, operation, timed
+from tests.support.pipeline import make_step
 
 
 @pytest.fixture
@@ -175,3 +179,25 @@ def test_work_side_by_side_overlaps_and_passes_on_a_failure():
     assert sorted(side_by_side(both.wait, both.wait)) == [0, 1]
     with pytest.raises(ZeroDivisionError):
         side_by_side(lambda: 1, lambda: 1 / 0)
+
+
+def test_long_runs_peaks_come_out_the_same_from_their_rollups(pipeline, monkeypatch):
+    for run, spike in (("a", 1 << 30), ("b", 1 << 31)):
+        steps = [
+            make_step(n, n * 30, spike if n == 33 else 1 << 29, duration_nanos=5) for n in range(60)
+        ]
+        pipeline.send_steps(steps, Origin("job", run, "0"))
+    refresh_rollups(pipeline.store)
+
+    def query(sql, params):
+        asked.append(sql)
+        return run_query(pipeline.store, sql, params, Limits(60, 1000)).table
+
+    asked = []
+    runs = [find_run(query, name) for name in "ab"]
+    from_steps = compare_runs(query, *runs).section("memory")
+    monkeypatch.setattr("stepwatch.reports.memory._MOST_SORTED_ROWS", 10)
+    asked.clear()
+    assert compare_runs(query, *runs).section("memory") == from_steps
+    assert not any("step_memory" in sql for sql in asked)
+    assert [change.change for change in from_steps] == [1 << 30]

@@ -1,6 +1,6 @@
 """What changed between a baseline run, A, and another, B."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +8,7 @@ from stepwatch.reports.causes import compare_calls, compare_ops, compare_step_op
 from stepwatch.reports.costs import Grouping
 from stepwatch.reports.latency import (
     MOST_SAMPLED_STEPS,
+    Counts,
     SteadySteps,
     count_steps,
     shared_kind,
@@ -18,8 +19,6 @@ from stepwatch.reports.noise import Change, Verdict, judge, level_noise
 from stepwatch.reports.runs import Query, Run, side_by_side
 
 SECTIONS = ("latency", "memory", "op_time", "op_memory", "operation")
-
-_Counts = Mapping[str, Mapping[bool, int]]
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,8 @@ def compare_runs(
         return changes, notes
 
     (changes, step_notes), ((peaks, peak_notes), calls) = side_by_side(
-        compare_steps, lambda: (compare_peaks(query, a, b), compare_calls(query, a, b, drift))
+        compare_steps,
+        lambda: (compare_peaks(query, a, b, counts_a, counts_b), compare_calls(query, a, b, drift)),
     )
     changes += [*peaks, *calls]
     notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *peak_notes, *step_notes]
@@ -110,7 +110,7 @@ def _unlike_runs(a: Run, b: Run) -> Iterator[str]:
         yield f"The number of workers differs: {a.workers:,} in A and {b.workers:,} in B."
 
 
-def _unlike_steps(counts_a: _Counts, counts_b: _Counts) -> Iterator[str]:
+def _unlike_steps(counts_a: Counts, counts_b: Counts) -> Iterator[str]:
     for phase in sorted(counts_a.keys() | counts_b.keys(), reverse=True):
         a, b = counts_a.get(phase, {}), counts_b.get(phase, {})
         if not a or not b:

@@ -13,6 +13,8 @@ _LATEST_STEPS = 200
 # With fewer steps than this, a block's p95 is only its maximum.
 _STEPS_PER_TAIL = 20
 
+Counts = Mapping[str, Mapping[bool, int]]
+
 _PERCENTILES = """
     SELECT phase, traced, count(*) AS steps, arg_min_null(duration_ms, started_at) AS first_ms,
            avg(duration_ms) AS mean_ms, quantile_disc(duration_ms, [0.5, 0.95, 0.99]) AS quantiles,

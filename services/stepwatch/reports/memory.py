@@ -4,14 +4,15 @@ Every point is the highest peak of its steps on any worker, so thinning loses no
 """
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import groupby
 
-from stepwatch.reports.latency import shared_kind
+from stepwatch.reports.latency import Counts, shared_kind
 from stepwatch.reports.noise import BLOCKS, Change, Estimate, judge, peak_noise
 from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
 _MOST_SORTED_ROWS = 20_000
+_LONG = timedelta(minutes=2 * BLOCKS)
 _SLOTS_PER_POINT = 20
 # What the operating system and malloc give a process differs between launches of the same code.
 _PROCESS_ALLOCATORS = ("host", "heap", "children")
@@ -59,6 +60,19 @@ _BLOCK_PEAKS = """
     SELECT phase, allocator, traced, sum(steps)::BIGINT AS steps, bool_and(is_bound) AS is_bound,
            list(peak_bytes ORDER BY block) AS peaks
     FROM blocks GROUP BY ALL"""
+
+# The same for a long run without traces, whose peaks its rollups already hold.
+_ROLLED_UP_PEAKS = """
+    SELECT phase, allocator, false AS traced, sum(steps)::BIGINT AS steps, false AS is_bound,
+           list(peak_bytes ORDER BY block) AS peaks
+    FROM (
+        SELECT phase, allocator, block, sum(known_peaks) AS steps, max(max_peak_bytes) AS peak_bytes
+        FROM (SELECT *, ntile($points) OVER (PARTITION BY phase, allocator ORDER BY window_end)
+                            AS block
+              FROM rollup_memory
+              WHERE job = $job AND run = $run AND window_minutes = 1 AND known_peaks > 0)
+        GROUP BY ALL
+    ) GROUP BY ALL"""
 
 
 @dataclass(frozen=True)
@@ -111,9 +125,13 @@ def memory_curves(
     return tuple(curves)
 
 
-def compare_peaks(query: Query, a: Run, b: Run) -> tuple[list[Change], list[str]]:
+def compare_peaks(
+    query: Query, a: Run, b: Run, counts_a: Counts, counts_b: Counts
+) -> tuple[list[Change], list[str]]:
     """The changes, and notes on what could not be compared. Warm-up counts: it can run out too."""
-    peaks_a, peaks_b = side_by_side(lambda: _peaks(query, a), lambda: _peaks(query, b))
+    peaks_a, peaks_b = side_by_side(
+        lambda: _peaks(query, a, counts_a), lambda: _peaks(query, b, counts_b)
+    )
     changes, notes = [], []
     for key in sorted(peaks_a.keys() | peaks_b.keys(), key=lambda key: (key[0] != "train", key)):
         phase, allocator = key
@@ -144,10 +162,16 @@ def compare_peaks(query: Query, a: Run, b: Run) -> tuple[list[Change], list[str]
     return changes, notes
 
 
-def _peaks(query: Query, run: Run) -> dict[tuple[str, str], dict[bool, _Peak]]:
+def _peaks(query: Query, run: Run, counts: Counts) -> dict[tuple[str, str], dict[bool, _Peak]]:
     found: dict[tuple[str, str], dict[bool, _Peak]] = {}
-    slot_us = _slot_us(query, run, BLOCKS)
-    for row in fetch(query, _BLOCK_PEAKS, **run.key, slot_us=slot_us, points=BLOCKS):
+    steps = sum(sum(kinds.values()) for kinds in counts.values())
+    is_long = steps > _MOST_SORTED_ROWS and run.last_seen_at - run.started_at > _LONG
+    if is_long and not any(True in kinds for kinds in counts.values()):
+        rows = fetch(query, _ROLLED_UP_PEAKS, **run.key, points=BLOCKS)
+    else:
+        slot_us = _slot_us(query, run, BLOCKS)
+        rows = fetch(query, _BLOCK_PEAKS, **run.key, slot_us=slot_us, points=BLOCKS)
+    for row in rows:
         peak = _Peak(Estimate(max(row["peaks"]), row["peaks"], row["steps"]), row["is_bound"])
         found.setdefault((row["phase"], row["allocator"]), {})[row["traced"]] = peak
     return found

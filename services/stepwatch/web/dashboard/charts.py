@@ -89,7 +89,8 @@ def _read_lines(
     readings = _READINGS.format(x=_AXES[view.axis], y=column, table=table, condition=condition)
     params = view.span | {"phase": view.phase, "worker": view.worker, "allocator": view.allocator}
     if (low is None or high is None) and view.axis == "time":
-        low, high = params["since"].timestamp() * 1000 - 1, params["until"].timestamp() * 1000 + 1
+        low = view.run.started_at.timestamp() * 1000 - 1
+        high = view.run.last_seen_at.timestamp() * 1000 + 1
     elif low is None or high is None:
         [extent] = pages.rows(_EXTENT.format(readings=readings), **params)
         low, high = extent["low"] or 0.0, extent["high"] or 0.0
