@@ -3,9 +3,17 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
 
 from stepwatch import config
 from stepwatch.alert_settings import AlertSettings
@@ -44,6 +52,12 @@ def _default_data() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "stepwatch"
 
 
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+T = TypeVar("T")
+Upper = Annotated[T, BeforeValidator(_upper)]
 Address = Annotated[str, AfterValidator(_address)]
 Site = Annotated[str, AfterValidator(_site)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
@@ -63,6 +77,25 @@ class Settings(BaseModel):
     )
     kafka: str | None = Field(
         None, description="Kafka brokers, as `HOST:PORT,...`. Unset, the topics are embedded."
+    )
+    kafka_security: Upper[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]] = Field(
+        "PLAINTEXT", description="`PLAINTEXT`, `SSL`, `SASL_PLAINTEXT` or `SASL_SSL`."
+    )
+    kafka_mechanism: Upper[Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]] = Field(
+        "SCRAM-SHA-512", description="For SASL: `PLAIN`, `SCRAM-SHA-256` or `SCRAM-SHA-512`."
+    )
+    kafka_username: str | None = Field(None, description="For SASL.")
+    kafka_password: SecretStr | None = Field(None, description="For SASL.")
+    kafka_ca_file: Path | None = Field(None, description="PEM. Unset, the system's authorities.")
+    kafka_cert_file: Path | None = Field(None, description="A client certificate, as PEM.")
+    kafka_key_file: Path | None = Field(None, description="Its key, unless that file holds it.")
+    kafka_create_topics: bool = Field(True, description="Whether to make missing topics.")
+    kafka_partitions: int = Field(4, ge=1, description="For the topics that it makes.")
+    kafka_replication: int | None = Field(
+        None, ge=1, description="For the topics that it makes. Unset, the brokers' default."
+    )
+    kafka_group: str | None = Field(
+        None, description="The consumer group that mirrors progress. Unset, the topic prefix."
     )
     topic_prefix: str = Field(
         config.DEFAULT_TOPIC_PREFIX,
@@ -105,6 +138,9 @@ class Settings(BaseModel):
     )
     delete_steps_days: Days | None = Field(
         None, description="Steps, rollups and the rest are deleted at this age. Unset, never."
+    )
+    dead_letters_mb: int = Field(
+        256, ge=1, description="Past this size, the oldest dead letters are thrown away."
     )
     retention_seconds: float = Field(300, gt=0, description="The time between retention passes.")
     alerts: AlertSettings = Field(
