@@ -4,12 +4,13 @@ The client reads these too, so this module uses the standard library alone.
 """
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwatch.errors import UsageError
+from stepwatch.errors import BadInputError, UsageError
 
 DEFAULT_HTTP = "127.0.0.1:6063"
 DEFAULT_GRPC = "127.0.0.1:6064"
@@ -37,6 +38,14 @@ def merge(sources: list[dict[str, Any]]) -> dict[str, Any]:
             merged.pop("url", None)
         merged.update(source)
     return merged
+
+
+def clean_token(value: object) -> str:
+    """Without the line break that a secret's file ends in. The error never quotes the token."""
+    token = str(value).strip()
+    if not re.fullmatch(r"[!-~]{1,1024}", token):
+        raise BadInputError("a token is 1 to 1,024 ASCII characters, with no spaces")
+    return token
 
 
 def _read_file() -> dict[str, Any]:

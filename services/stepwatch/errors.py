@@ -13,5 +13,17 @@ class UnavailableError(StepwatchError):
     """A broker, server or disk did not answer. Trying again may help."""
 
 
+class BusyError(UnavailableError):
+    """A server asked to be left alone for a while."""
+
+    def __init__(self, message: str, retry_seconds: float = 1) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+class DeniedError(UnavailableError):
+    """A server wants another token, or another caller. The data itself may be fine."""
+
+
 class UsageError(StepwatchError):
     """A flag or a setting is wrong."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -48,6 +49,18 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _token(secret: SecretStr) -> SecretStr:
+    return SecretStr(config.clean_token(secret.get_secret_value()))
+
+
+def _network(text: str) -> str:
+    return str(ip_network(text, strict=False))
+
+
+def reveal(secret: SecretStr | None) -> str | None:
+    return None if secret is None else secret.get_secret_value()
+
+
 def _default_data() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "stepwatch"
 
@@ -61,12 +74,18 @@ Upper = Annotated[T, BeforeValidator(_upper)]
 Address = Annotated[str, AfterValidator(_address)]
 Site = Annotated[str, AfterValidator(_site)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Networks = Annotated[
+    tuple[Annotated[str, AfterValidator(_network)], ...], BeforeValidator(_split_commas)
+]
+Token = Annotated[SecretStr, AfterValidator(_token)]
 Days = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True
+    )
 
     data: Folder = Field(
         default_factory=_default_data,
@@ -109,6 +128,27 @@ class Settings(BaseModel):
     grpc: Address = Field(
         config.DEFAULT_GRPC, description="Where a gateway listens for tfdbg, and where to find it."
     )
+    token: Token | None = Field(None, description="What a client or a command shows the server.")
+    publish_token: Token | None = Field(
+        None, description="Lets its holder publish: see [Security](security.md)."
+    )
+    admin_token: Token | None = Field(None, description="Lets its holder read, manage and publish.")
+    allow_unauthenticated: bool = Field(
+        False, description="Listen beyond loopback without tokens, or without `grpc_allow`."
+    )
+    allowed_hosts: Patterns = Field(
+        (), description="Globs on the names that a browser may use, besides `public_url`'s."
+    )
+    grpc_allow: Networks = Field(
+        (), description="The networks that may use the tfdbg port, such as `10.0.0.0/8`."
+    )
+    requests_per_second: int = Field(
+        100_000, ge=1, description="The most HTTP requests that one address may make."
+    )
+    intake_buffer_mb: int = Field(
+        256, ge=1, description="The most bytes of HTTP requests that may wait to be published."
+    )
+    intake_requests: int = Field(1024, ge=1, description="The most requests that may so wait.")
     debug_watches: Patterns = Field(
         (), description="Gated watches that start on: globs on the node, or on `node:slot:DebugOp`."
     )
@@ -164,6 +204,10 @@ class Settings(BaseModel):
     def was_given(self, name: str) -> bool:
         return name in self.model_fields_set
 
+    def command_token(self) -> str | None:
+        """A command that shares a server's settings needs no token of its own."""
+        return reveal(self.token or self.admin_token or self.publish_token)
+
 
 def load(**flags: Any) -> Settings:
     values = config.merge(config.layers(flags, Settings.model_fields))
@@ -172,7 +216,8 @@ def load(**flags: Any) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(str(part) for part in first["loc"])
+        # Not chained: pydantic's error holds the refused values, which may be secrets.
         if first["type"] == "extra_forbidden":
-            raise UsageError(f"there is no setting named {name}") from error
+            raise UsageError(f"there is no setting named {name}") from None
         reason = first["msg"].removeprefix("Value error, ")
-        raise UsageError(f"setting {name}: {reason}") from error
+        raise UsageError(f"setting {name}: {reason}") from None

@@ -5,16 +5,22 @@ import io
 import json
 import socket
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from email.utils import parsedate_to_datetime as read_date
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
-from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.errors import BadInputError, BusyError, DeniedError, UnavailableError
 from stepwatch.topics.contract import Partition, Position
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 _REFUSED_FOR_GOOD = (400, 413, 422)
+_DENIED = (401, 403)
+_BUSY = (429, 503)
+_LONGEST_RETRY_SECONDS = 300
+_SHORTEST_QUOTE = 8
 _FAILURES = (OSError, UnicodeError, http.client.HTTPException)
 _CONNECT_SECONDS = 5
 _PUBLISH_SECONDS = 30
@@ -52,7 +58,7 @@ class Body(io.BufferedIOBase):
 class Server:
     """One kept-alive connection, shared by turns."""
 
-    def __init__(self, url: str, timeout_seconds: float | None) -> None:
+    def __init__(self, url: str, timeout_seconds: float | None, token: str | None = None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -62,9 +68,12 @@ class Server:
             port = parts.port or kind.default_port
             self._connection = kind(parts.hostname, port, timeout=_CONNECT_SECONDS)
         except (ValueError, http.client.InvalidURL) as error:
+            if "@" in url:
+                raise BadInputError("the server's URL is not http://HOST:PORT") from None
             raise BadInputError(f"{url!r} is not a server's URL: {error}") from error
         self._url = url
-        self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        self._token = token
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._base = parts.path.rstrip("/")
         self._timeout_seconds = timeout_seconds
         self._lock = threading.Lock()
@@ -76,7 +85,7 @@ class Server:
         with self._lock:
             status, reply = self._exchange(method, self._base + path, body, headers or {})
         if status != 200:
-            self._refuse(status, path, reply.body)
+            self._refuse(status, path, reply)
         return reply
 
     @contextmanager
@@ -84,26 +93,36 @@ class Server:
         self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] | None = None
     ) -> Iterator[Body]:
         """Like `request`, on a connection of its own that the end of the block hangs up."""
-        with closing(Server(self._url, self._timeout_seconds)) as own:
+        with closing(Server(self._url, self._timeout_seconds, self._token)) as own:
             try:
                 response = own._send(method, self._base + path, body, headers or {})
             except _FAILURES as error:
                 raise self._unreachable(error) from error
             with response:
-                answer = Body(response, self._name)
+                answer = Body(response, self.name)
                 if response.status != 200:
-                    self._refuse(response.status, path, answer.read())
+                    self._refuse(response.status, path, Reply(answer.headers, answer.read()))
                 yield answer
 
-    def _refuse(self, status: int, path: str, body: bytes) -> NoReturn:
+    def _refuse(self, status: int, path: str, reply: Reply) -> NoReturn:
+        message = f"{self.name} answered {status} to {path}"
         try:
-            detail = str(json.loads(body)["detail"])
+            detail = str(json.loads(reply.body)["detail"])
         except (ValueError, KeyError, TypeError):
             # Not our answer but a proxy's, or another program's, so the content may be fine.
-            raise UnavailableError(f"{self._name} answered {status} to {path}") from None
-        if status in _REFUSED_FOR_GOOD:
-            raise BadInputError(detail)
-        raise UnavailableError(f"{self._name} answered {status} to {path}: {detail}")
+            pass
+        else:
+            if status in _REFUSED_FOR_GOOD:
+                raise BadInputError(detail)
+            message += f": {detail}"
+        if self._token and len(self._token) >= _SHORTEST_QUOTE:
+            # A proxy may quote the header that it refused.
+            message = message.replace(self._token, "***")
+        if status in _DENIED:
+            raise DeniedError(message)
+        if status in _BUSY and (seconds := _retry_seconds(reply.headers)) is not None:
+            raise BusyError(message, seconds)
+        raise UnavailableError(message)
 
     def _exchange(
         self, method: str, path: str, body: bytes, headers: Mapping[str, str]
@@ -128,15 +147,27 @@ class Server:
             self._connection.sock.settimeout(self._timeout_seconds)
             if self._timeout_seconds is None:
                 _notice_silence(self._connection.sock)
+        if self._token:
+            headers = {**headers, "Authorization": f"Bearer {self._token}"}
         self._connection.request(method, path, body, headers)
         return self._connection.getresponse()
 
     def _unreachable(self, error: Exception) -> UnavailableError:
         reason = getattr(error, "strerror", None) or repr(error)
-        return UnavailableError(f"cannot reach Stepwatch at {self._name}: {reason}")
+        return UnavailableError(f"cannot reach Stepwatch at {self.name}: {reason}")
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _retry_seconds(headers: http.client.HTTPMessage) -> float | None:
+    """Retry-After is a number of seconds, or a date."""
+    text = headers.get("Retry-After", "").strip()
+    try:
+        seconds = int(text) if text.isdecimal() else read_date(text).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0), _LONGEST_RETRY_SECONDS)
 
 
 def _notice_silence(connection: socket.socket) -> None:
@@ -150,9 +181,8 @@ def _notice_silence(connection: socket.socket) -> None:
 class GatewayPublisher:
     """The topics' `Publisher` contract, over HTTP."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._server = Server(url, _PUBLISH_SECONDS)
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self._server = Server(url, _PUBLISH_SECONDS, token)
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
         return [self._post(envelope) for envelope in envelopes]
@@ -164,7 +194,7 @@ class GatewayPublisher:
             [position] = json.loads(reply.body)["positions"]
             return Position(Partition(position["topic"], position["partition"]), position["offset"])
         except (ValueError, KeyError, TypeError) as error:
-            raise UnavailableError(f"{self._url} is not a Stepwatch server") from error
+            raise UnavailableError(f"{self._server.name} is not a Stepwatch server") from error
 
     def close(self) -> None:
         self._server.close()

@@ -73,5 +73,6 @@ def connect(settings: Settings) -> Iterator[Access]:
                 )
             else:
                 time.sleep(0.1)
-        with closing(LocalAccess(settings) if url is None else RemoteAccess(url)) as access:
+        token = settings.command_token()
+        with closing(LocalAccess(settings) if url is None else RemoteAccess(url, token)) as access:
             yield access

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
 from stepwatch.client.http import Body, GatewayPublisher, Reply, Server
+from stepwatch.client.patience import patiently
 from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.store.backup import TAR
 from stepwatch.store.guard import Result
@@ -24,10 +26,11 @@ _PROBE_SECONDS = 3
 
 
 class RemoteAccess:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, token: str | None = None) -> None:
         self._url = url
+        self._token = token
         # The server limits a query's time, so this side does not.
-        self._server = Server(url, timeout_seconds=None)
+        self._server = Server(url, timeout_seconds=None, token=token)
 
     def answers(self) -> bool:
         probe = Server(self._url, _PROBE_SECONDS)
@@ -39,7 +42,7 @@ class RemoteAccess:
             probe.close()
 
     def publisher(self) -> Publisher:
-        return GatewayPublisher(self._url)
+        return GatewayPublisher(self._url, self._token)
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
         return self._fetch("/v1/query", {"sql": sql, "typed_params": encode_params(params)})
@@ -85,8 +88,9 @@ class RemoteAccess:
         self._wait(None)
 
     def _wait(self, positions: list[dict[str, Any]] | None) -> list[str]:
+        body = {"positions": positions, "run_jobs": True}
         while True:
-            reply = self._post("/v1/wait", {"positions": positions, "run_jobs": True})
+            reply = patiently(partial(self._post, "/v1/wait", body))
             answer = json.loads(reply.body)
             if answer["done"]:
                 return list(answer["refused"])
