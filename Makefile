@@ -1,4 +1,6 @@
 PYTHON ?= python3
+SEED ?= 1
+COUNT ?= 200
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 RUN := "$(UV)" run --locked
 # Generated code refuses a protobuf runtime older than its generator, so this is the protoc of
@@ -7,13 +9,17 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test torch lint generate check-generated bench spark uv
+.PHONY: demo test faults torch lint generate check-generated bench spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
 
 test: uv
 	UV="$(UV)" $(RUN) --group test pytest $(ARGS)
+
+# Needs Java 17 or later. The short form is part of `make test`.
+faults: uv
+	$(RUN) --group test python -m tests.faults --seed $(SEED) --count $(COUNT)
 
 # For the PyTorch tests. PyPI's build would bring several gigabytes of CUDA.
 torch:

@@ -1,0 +1,143 @@
+"""An installation under load: two gateways, a consumer, publishers and their ledger."""
+
+import shutil
+import time
+from contextlib import ExitStack, closing, contextmanager
+
+import httpx
+
+from stepwatch.wire.envelope import TOPIC_SUFFIXES
+from tests.faults.cluster import Cluster
+from tests.faults.disk import open_disk
+from tests.faults.ledger import Ledger
+from tests.faults.publishers import Publishers
+from tests.support.programs import ROOT, wait_until
+from tests.support.site import Site
+
+PATIENCE_SECONDS = 120
+SETTINGS = {
+    "STEPWATCH_ROLLUP_SECONDS": "0.3",
+    "STEPWATCH_RETENTION_SECONDS": "1",
+    "STEPWATCH_STORE_MEMORY_MB": "256",
+    "STEPWATCH_QUERY_SECONDS": "4",
+}
+
+
+@contextmanager
+def open_rig(folder, transport, seed):
+    with ExitStack() as stack:
+        cluster = None
+        if transport == "kafka":
+            cluster = stack.enter_context(closing(Cluster(folder / "kafka")))
+            cluster.start()
+        disk = stack.enter_context(closing(open_disk(folder / "data")))
+        site = stack.enter_context(closing(Site(folder, cluster and cluster.address)))
+        client = stack.enter_context(httpx.Client(trust_env=False, timeout=60))
+        rig = Rig(site, cluster, disk, client, seed)
+        stack.enter_context(closing(rig.publishers))
+        yield rig
+
+
+class Rig:
+    def __init__(self, site, cluster, disk, client, seed):
+        self.site, self.cluster, self.disk, self._client = site, cluster, disk, client
+        self.topics = {key: f"{site.prefix}.{suffix}" for key, suffix in TOPIC_SUFFIXES.items()}
+        # The services run from a copy, so that a fault can ship a release with one more migration.
+        self.release = site.folder / "release"
+        for name in ("services", "migrations", "schemas"):
+            shutil.copytree(ROOT / name, self.release / name)
+        site.env = {k: v for k, v in site.env.items() if k != "PYTHONDONTWRITEBYTECODE"}
+        site.env |= SETTINGS | {"PYTHONPATH": str(self.release / "services")}
+        self.consumer = site.start("consumer", wait=False)
+        self.wait(lambda: self.find_problem(self.consumer) is None)
+        self.gateways = [site.start("gateway", wait=False) for _ in range(2)]
+        self.wait(self._is_ready)
+        self.ledger = Ledger()
+        self.publishers = Publishers([g.url for g in self.gateways], self.ledger, seed)
+        self._jobs = []
+
+    def wait(self, condition):
+        return wait_until(condition, PATIENCE_SECONDS)
+
+    def run(self, fault, noise):
+        """One fault under load, then the check. Returns the seconds that recovery took."""
+        if self.cluster:
+            self.cluster.start()
+            self.cluster.leaders(list(self.topics.values()))
+        self._jobs.append(f"fault-{len(self._jobs) + 1}")
+        self.publishers.publish_as(self._jobs[-1])
+        self.await_rounds()
+        # Not a wait for anything: it draws the moment of the fault.
+        time.sleep(noise.uniform(0, 0.5))
+        fault(self, noise)
+        began = time.monotonic()
+        self.await_rounds()
+        self._settle()
+        seconds = time.monotonic() - began
+        self.ledger.check(self.query, self._jobs[-1:])
+        return seconds
+
+    def await_rounds(self):
+        """Until every worker has had a round acknowledged."""
+        before = self.publishers.rounds()
+        self.wait(lambda: all(a > b for a, b in zip(self.publishers.rounds(), before, strict=True)))
+
+    def _settle(self):
+        """Only watches: the rollups must come from the consumer's own schedule."""
+        self.publishers.publish_as(None)
+        self.wait(self.publishers.are_resting)
+        self.wait(self._is_stored)
+        self.wait(lambda: not self.query("SELECT 1 FROM internal.stale_minutes LIMIT 1"))
+        self.wait(self._is_ready)
+
+    def _is_stored(self):
+        answer = self.ask(self.consumer, "POST", "/v1/wait", json={"timeout_seconds": 5})
+        return answer is not None and answer.json()["done"]
+
+    def _is_ready(self):
+        return not any(self.find_problem(service) for service in (self.consumer, *self.gateways))
+
+    def find_problem(self, service):
+        answer = self.ask(service, "GET", "/readyz")
+        return "no answer" if answer is None else answer.json().get("detail")
+
+    def ask(self, service, method, path, **request):
+        """None while it does not listen. A service that ends by itself fails the suite."""
+        assert service.process.poll() is None, service.log.read_text()
+        try:
+            answer = self._client.request(method, service.url + path, **request)
+        except httpx.TransportError:
+            return None
+        assert answer.status_code != 500, service.log.read_text()
+        return answer
+
+    def send_query(self, sql):
+        """The first answer that does not say to try again."""
+
+        def attempt():
+            answer = self.ask(self.consumer, "POST", "/v1/query", json={"sql": sql})
+            return answer is not None and answer.status_code != 503 and answer
+
+        return self.wait(attempt)
+
+    def query(self, sql):
+        answer = self.send_query(sql)
+        assert answer.status_code == 200, answer.text
+        result = answer.json()
+        assert not result["truncated"], sql
+        return [tuple(row) for row in result["rows"]]
+
+    def kill(self, service):
+        assert service.process.poll() is None, service.log.read_text()
+        service.process.kill()
+        service.process.wait()
+
+    def restart(self, command, service):
+        return self.site.start(command, port=service.port, wait=False)
+
+    def finish(self):
+        """Checks every job once more. Returns how many rows are in the archive."""
+        self.ledger.check(self.query)
+        [(archived,)] = self.query("SELECT sum(row_count)::BIGINT FROM internal.archive_files")
+        assert archived, "the faults must fall among moves to the archive"
+        return archived
