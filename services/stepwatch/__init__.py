@@ -25,6 +25,7 @@ def query(
     *,
     url: str | None = None,
     data: str | PathLike[str] | None = None,
+    token: str | None = None,
     stream: Literal[False] = False,
 ) -> "pyarrow.Table": ...
 
@@ -36,6 +37,7 @@ def query(
     *,
     url: str | None = None,
     data: str | PathLike[str] | None = None,
+    token: str | None = None,
     stream: Literal[True],
 ) -> "pyarrow.RecordBatchReader": ...
 
@@ -46,6 +48,7 @@ def query(
     *,
     url: str | None = None,
     data: str | PathLike[str] | None = None,
+    token: str | None = None,
     stream: bool = False,
 ) -> "pyarrow.Table | pyarrow.RecordBatchReader":
     """Run one read-only SELECT, with `params` bound to `$name`, and return all its rows.
@@ -62,6 +65,6 @@ def query(
     from stepwatch.store.ipc import OwningReader
 
     with ExitStack() as opened:
-        access = opened.enter_context(connect_shared(load(url=url, data=data)))
+        access = opened.enter_context(connect_shared(load(url=url, data=data, token=token)))
         reader = opened.enter_context(access.stream(sql, {} if params is None else params))
         return OwningReader(reader, opened.pop_all().close) if stream else reader.read_all()

@@ -11,7 +11,8 @@ from typer import Argument, Exit, Option, Typer
 
 from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
-from stepwatch.errors import BadInputError, UsageError
+from stepwatch.client.patience import patiently
+from stepwatch.errors import BadInputError, BusyError, UsageError
 from stepwatch.importers.files import Labels
 from stepwatch.importers.folders import Selection
 from stepwatch.settings import load
@@ -83,6 +84,10 @@ def _tell(path: Path, message: str) -> None:
     say(f"stepwatch: {path}: {message}")
 
 
+def _tell_of_wait(error: BusyError) -> None:
+    say(f"stepwatch: {error}; waiting")
+
+
 def _labels(job: str, run: str | None, worker: str | None, phase: str | None) -> Labels:
     try:
         for what, name in (("job", job), ("run", run), ("worker", worker)):
@@ -114,7 +119,7 @@ def _publish(selection: Selection, publisher: Publisher) -> tuple[list[Position]
         try:
             for piece in selection.read(path, partial(_tell, path)):
                 envelope = sealer.seal(piece.origin, piece.topic, piece.payload)
-                positions += publisher.publish([envelope])
+                positions += patiently(partial(publisher.publish, [envelope]), _tell_of_wait)
         except BadInputError as error:
             _tell(path, str(error))
             failures += 1

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from stepwatch.cli.options import Data, Grpc, Http, Kafka
+from stepwatch.server.exposure import check_grpc, check_http
 from stepwatch.server.process import start_logging, stop_on_signals
 from stepwatch.settings import load
 
@@ -23,7 +24,10 @@ def demo(
     stop = stop_on_signals()
     from stepwatch.demo.show import run_demo
 
-    run_demo(load(data=data, kafka=kafka, http=http, grpc=grpc), seconds, stop)
+    settings = load(data=data, kafka=kafka, http=http, grpc=grpc)
+    check_http(settings)
+    check_grpc(settings)
+    run_demo(settings, seconds, stop)
 
 
 @commands.command()
@@ -34,6 +38,8 @@ def serve(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grpc 
     from stepwatch.server.http import listen
 
     settings = load(data=data, kafka=kafka, http=http, grpc=grpc)
+    check_http(settings)
+    check_grpc(settings)
     start_logging()
     with listen(settings.http) as listener:
         run_everything(settings, listener, stop)
@@ -45,8 +51,11 @@ def gateway(data: Data = None, kafka: Kafka = None, http: Http = None, grpc: Grp
     stop = stop_on_signals()
     from stepwatch.server.gateway import run_gateway
 
+    settings = load(data=data, kafka=kafka, http=http, grpc=grpc)
+    check_http(settings, lone_gateway=True)
+    check_grpc(settings)
     start_logging()
-    run_gateway(load(data=data, kafka=kafka, http=http, grpc=grpc), stop)
+    run_gateway(settings, stop)
 
 
 @commands.command()
@@ -65,6 +74,7 @@ def consumer(
         with connect(settings.model_copy(update={"url": None, "data": settings.data})) as access:
             access.drain()
         return
+    check_http(settings)
     stop = stop_on_signals()
     from stepwatch.server.consumer import run_consumer
     from stepwatch.server.http import listen

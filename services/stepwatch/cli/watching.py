@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 from stepwatch.cli.options import Format, Output
 from stepwatch.cli.output import print_rows, say
-from stepwatch.errors import BadInputError, UnavailableError, UsageError
+from stepwatch.errors import BadInputError, DeniedError, UnavailableError, UsageError
 from stepwatch.settings import load
 from stepwatch.wire import rpc
 from stepwatch.wire.v1.debug_pb2 import WatchedTensor
@@ -73,7 +73,8 @@ def watch(
         release=release,
         override=_numbers(override),
     )
-    watches = _call(load(grpc=grpc).grpc, request).watches
+    settings = load(grpc=grpc)
+    watches = _call(settings.grpc, settings.command_token(), request).watches
     if style is Format.TABLE and not watches:
         say("No gated watches. They appear when a job first runs a graph that has some.")
         return
@@ -114,17 +115,21 @@ def _held(tensor: WatchedTensor) -> dict[str, Any]:
     return {"shape": list(tensor.shape.sizes), **shown}
 
 
-def _call(address: str, request: WatchRequest) -> WatchList:
+def _call(address: str, token: str | None, request: WatchRequest) -> WatchList:
     rpc.quiet_grpc()
     import grpc
 
     with grpc.insecure_channel(address, rpc.ANY_SIZE) as channel:
         control = channel.unary_unary(f"/{rpc.WATCHES}/Control")
         try:
-            return WatchList.FromString(control(request.SerializeToString(), timeout=30))
+            return WatchList.FromString(
+                control(request.SerializeToString(), timeout=30, metadata=rpc.credentials(token))
+            )
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise BadInputError(error.details()) from error
+            if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+                raise DeniedError(f"{address} refused: {error.details()}") from error
             raise UnavailableError(
                 f"cannot reach a gateway's tfdbg port at {address} ({error.code().name})"
             ) from error

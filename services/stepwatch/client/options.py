@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch import config
-from stepwatch.client.destination import KINDS, Destination, choose_destination
+from stepwatch.client.destination import KINDS, TOKENS, Destination, choose_destination
 from stepwatch.client.launcher import read_launch
 from stepwatch.client.warn import warn_once
 from stepwatch.errors import UsageError
@@ -17,6 +17,7 @@ from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
 _NAMES = (
     *("job", "run", "worker", "topic_prefix", "grpc"),
     *("spool", "spool_mb", "reset_peaks", "trace_every", *KINDS),
+    *TOKENS,
 )
 
 
@@ -33,11 +34,12 @@ class Options:
 
 def read_options(**arguments: Any) -> Options:
     given = {name: value for name, value in arguments.items() if not _is_blank(value)}
+    names = [*_NAMES, *_kafka_names()]
     try:
-        sources = config.layers(given, _NAMES)
+        sources = config.layers(given, names)
     except UsageError as error:
         warn_once("settings", f"{error}; the file is ignored")
-        sources = config.layers(given, _NAMES, with_file=False)
+        sources = config.layers(given, names, with_file=False)
     values = config.merge(sources)
     launch = read_launch(os.environ)._asdict()
     return Options(
@@ -57,6 +59,11 @@ def as_text(value: object) -> str:
 
 def as_name(value: object) -> str:
     return as_text(value)[:MAX_NAME_CHARACTERS]
+
+
+def _kafka_names() -> list[str]:
+    variables = [name for name in os.environ if name.startswith("STEPWATCH_KAFKA_")]
+    return [name.removeprefix("STEPWATCH_").lower() for name in variables]
 
 
 def _is_blank(value: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from stepwatch.errors import BusyError
 
-_PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60
 _SHORTEST_PAUSE_SECONDS = 0.25
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ def patiently(
     attempt: Callable[[], T], on_wait: Callable[[BusyError], object] = lambda error: None
 ) -> T:
     """Repeats after each Retry-After, for up to a minute. `on_wait` hears of the first wait."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     waited = False
     while True:
         try:

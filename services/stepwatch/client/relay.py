@@ -101,8 +101,13 @@ class _Upstream:
 
 class Relay:
     def __init__(
-        self, gateway: str, stamp_at: Callable[[float], Stamp], on_drop: Callable[[], object]
+        self,
+        gateway: str,
+        stamp_at: Callable[[float], Stamp],
+        on_drop: Callable[[], object],
+        token: str | None = None,
     ) -> None:
+        self._credentials = rpc.credentials(token)
         self._stamp_at = stamp_at
         self._on_drop = on_drop
         self._channel = grpc.insecure_channel(gateway, _OPTIONS)
@@ -132,7 +137,7 @@ class Relay:
     def _pass_on(self, name: str, data: bytes, _: object) -> bytes:
         try:
             call = self._channel.unary_unary(f"/{rpc.LISTENER}/{name}")
-            call(self._stamped(data, 0), timeout=_CALL_SECONDS)
+            call(self._stamped(data, 0), timeout=_CALL_SECONDS, metadata=self._credentials)
         except grpc.RpcError:
             self._on_drop()
         return b""
@@ -144,7 +149,9 @@ class Relay:
 
     def _connect(self, replies: Replies) -> _Upstream:
         send_events = self._channel.stream_stream(f"/{rpc.LISTENER}/SendEvents")
-        upstream = _Upstream(send_events, replies, self._on_drop)
+        upstream = _Upstream(
+            partial(send_events, metadata=self._credentials), replies, self._on_drop
+        )
         self._upstreams.add(upstream)
         return upstream
 

@@ -38,6 +38,7 @@ def init(
     tags: Mapping[str, object] | None = None,
     url: str | None = None,
     kafka: str | None = None,
+    token: str | None = None,
     trace_every: int | None = None,
     reset_peaks: bool | None = None,
 ) -> Run:
@@ -51,6 +52,7 @@ def init(
         worker=worker,
         url=url,
         kafka=kafka,
+        token=token,
         trace_every=trace_every,
         reset_peaks=reset_peaks,
     )
@@ -146,6 +148,7 @@ class Run:
                 address.removeprefix("grpc://"),
                 partial(stamp_at, options.origin, reporter.book),
                 partial(reporter.sender.drop, f"debugger events, as {address} did not take them"),
+                options.destination.listener_token(),
             )
         return str(reporter.relay.url)
 

@@ -16,10 +16,10 @@ WORKERS = 4
 LEAKING_WORKER = 2
 
 
-def publish_recorded_steps(url: str) -> None:
+def publish_recorded_steps(url: str, token: str | None) -> None:
     """One training step and one inference step of a small CNN, traced by TensorFlow."""
     sealer = Sealer()
-    with closing(GatewayPublisher(url)) as publisher:
+    with closing(GatewayPublisher(url, token)) as publisher:
         for phase in ("train", "infer"):
             recording = resources.files(__package__) / "steps" / f"cnn_bfc-{phase}-step1.pb"
             with resources.as_file(recording) as path:
@@ -28,9 +28,11 @@ def publish_recorded_steps(url: str) -> None:
 
 
 @contextmanager
-def training(url: str, run: str) -> Iterator[None]:
+def training(url: str, run: str, token: str | None) -> Iterator[None]:
     """The workers end when their input closes, so they never outlive this process."""
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    if token is not None:
+        environment["STEPWATCH_TOKEN"] = token
     workers = []
     try:
         for number in range(WORKERS):

@@ -18,7 +18,7 @@ from stepwatch.server.gateway import run_everything
 from stepwatch.server.http import listen, local_url
 from stepwatch.server.process import start_logging
 from stepwatch.server.remote import RemoteAccess
-from stepwatch.settings import Settings
+from stepwatch.settings import Settings, reveal
 from stepwatch.store.render import plain_rows
 from stepwatch.terminal import print_table, printable
 
@@ -70,7 +70,7 @@ def run_demo(settings: Settings, seconds: int, stop: threading.Event) -> None:
                 if server.done():
                     server.result()
             if not stop.is_set():
-                _watch(local_url(listener), data, deadline, stop)
+                _watch(local_url(listener), settings, data, deadline, stop)
         finally:
             finished.set()
     print("Stopped. To see the dashboard again:")
@@ -86,13 +86,16 @@ def _listen(settings: Settings) -> socket.socket:
         return listen("127.0.0.1:0")
 
 
-def _watch(url: str, data: Path, deadline: float, stop: threading.Event) -> None:
+def _watch(
+    url: str, settings: Settings, data: Path, deadline: float, stop: threading.Event
+) -> None:
     run = time.strftime("demo-%Y%m%d-%H%M%S")
     print(f"The dashboard is at {url}, and the store in {data}.")
     print(f"{fleet.WORKERS} workers are training, and one of them leaks. Watching...", flush=True)
-    fleet.publish_recorded_steps(url)
-    with closing(RemoteAccess(url)) as access:
-        with fleet.training(url, run):
+    publish_token = reveal(settings.publish_token or settings.admin_token)
+    fleet.publish_recorded_steps(url, publish_token)
+    with closing(RemoteAccess(url, reveal(settings.admin_token))) as access:
+        with fleet.training(url, run, publish_token):
             shown = False
             while not stop.wait(0.5) and time.monotonic() < deadline:
                 if not shown and access.query(_ALERTS, {"run": run}).table.num_rows:

@@ -15,7 +15,8 @@ class OperationsCors:
             app,
             allow_origins=[origin.rstrip("/") for origin in origins],
             allow_methods=["POST"],
-            allow_headers=["Content-Type"],
+            allow_headers=["Content-Type", "Authorization"],
+            expose_headers=["Retry-After"],
             # navigator.sendBeacon always asks for credentials. We read no cookie.
             allow_credentials=True,
         )

@@ -2,21 +2,22 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Request
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Request
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel, Field
 
 from stepwatch.errors import BadInputError
+from stepwatch.gateway.backlog import Backlog, Lane
+from stepwatch.gateway.bodies import check_nesting
 from stepwatch.gateway.counters import counting_route
 from stepwatch.importers.content import as_text
 from stepwatch.importers.operations import read_operations
+from stepwatch.settings import Settings
 from stepwatch.topics.contract import Partition, Position, Publisher
 from stepwatch.wire import envelope as wire
 from stepwatch.wire.phase import parse_phase
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS
 
-_MOST_OPERATIONS_BYTES = 16 << 20
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 
@@ -42,19 +43,13 @@ class Receipt(BaseModel):
         )
 
 
-async def read_body(request: Request, most_bytes: int) -> bytes:
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > most_bytes:
-            raise HTTPException(413, f"the body is over the limit of {most_bytes >> 20} MiB")
-        chunks.append(chunk)
-    return b"".join(chunks)
-
-
-def intake_routes(publisher: Publisher, registry: CollectorRegistry) -> APIRouter:
+def intake_routes(
+    publisher: Publisher, registry: CollectorRegistry, settings: Settings
+) -> APIRouter:
     router = APIRouter(route_class=counting_route(registry))
     sealer = wire.Sealer()
+    backlog = Backlog(settings.intake_buffer_mb << 20, settings.intake_requests)
+    lane = Lane("to be published")
 
     @router.post(
         "/v1/envelopes",
@@ -62,10 +57,12 @@ def intake_routes(publisher: Publisher, registry: CollectorRegistry) -> APIRoute
     )
     async def publish_envelope(request: Request) -> Receipt:
         """Publish one `stepwatch.wire.v1.Envelope`. Sending it twice stores it once."""
-        envelope = wire.parse(await read_body(request, wire.MAX_ENVELOPE_BYTES))
-        if envelope.part_count:
-            raise BadInputError("send the envelope whole; the gateway cuts it into parts")
-        return Receipt.of(await run_in_threadpool(publisher.publish, [envelope]))
+        async with backlog.holding(request) as body:
+            envelope = wire.parse(body)
+            if envelope.part_count:
+                raise BadInputError("send the envelope whole; the gateway cuts it into parts")
+            wire.check_declared_size(envelope)
+            return Receipt.of(await lane.run(lambda: publisher.publish([envelope])))
 
     @router.post(
         "/v1/operations",
@@ -76,14 +73,15 @@ def intake_routes(publisher: Publisher, registry: CollectorRegistry) -> APIRoute
     ) -> Receipt:
         """Publish `PerformanceMetrics` records: one, a list, or JSON Lines. All go in, or none."""
         origin = wire.Origin(job, run, worker)
-        body = await read_body(request, _MOST_OPERATIONS_BYTES)
 
-        def publish() -> list[Position]:
+        def publish(body: bytes) -> list[Position]:
             if not (text := as_text(body)) or text.isspace():
                 raise BadInputError("the body must be JSON or JSON Lines")
+            check_nesting(text.encode(errors="replace"))
             payloads = read_operations(text, origin, parse_phase(phase) if phase else None)
             return publisher.publish([sealer.seal(origin, TOPIC_OPERATIONS, p) for p in payloads])
 
-        return Receipt.of(await run_in_threadpool(publish))
+        async with backlog.holding(request) as body:
+            return Receipt.of(await lane.run(lambda: publish(body)))
 
     return router

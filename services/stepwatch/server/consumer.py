@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
 from stepwatch.gateway.intake import intake_routes
+from stepwatch.gateway.tokens import Tokens
 from stepwatch.server.http import local_url, make_app, serving
 from stepwatch.server.progress import progress_routes
 from stepwatch.server.schedule import Schedule
@@ -63,15 +64,18 @@ def run_consumer(
 
         registry = make_registry()
         registry.register(StatusCollector(report_status))
+        tokens = Tokens(settings)
         routers = [
-            intake_routes(publisher, registry),
+            intake_routes(publisher, registry, settings),
             metrics_routes(registry),
             status_routes(report_status),
             query_routes(store, limits),
             alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule),
             upkeep_routes(store, schedule),
-            dashboard_routes(Pages(store, limits, report_ingest)),
+            dashboard_routes(
+                Pages(store, limits, report_ingest, tokens if tokens.required else None)
+            ),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
         # The socket already queues requests, so nobody who is answered can find these two undone.

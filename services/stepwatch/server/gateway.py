@@ -8,6 +8,7 @@ from contextlib import closing
 
 from stepwatch.gateway.counters import BufferCollector
 from stepwatch.gateway.intake import intake_routes
+from stepwatch.gateway.readiness import WatchedPublisher
 from stepwatch.server.http import listen, local_url, make_app, serving
 from stepwatch.server.scraping import make_registry, metrics_routes
 from stepwatch.server.supervisor import supervise
@@ -24,15 +25,22 @@ log = logging.getLogger(__name__)
 
 
 def run_gateway(settings: Settings, stop: threading.Event) -> None:
+    def probe() -> None:
+        with closing(Transport.of(settings).reader()) as reader:
+            reader.extents()
+
     with (
         listen(settings.http) as listener,
-        closing(_open_publisher(settings)) as publisher,
+        closing(WatchedPublisher(_open_publisher(settings), probe)) as publisher,
         listening(settings, publisher) as tfdbg,
     ):
         registry = make_registry()
         registry.register(BufferCollector(tfdbg.outbox, settings.debug_buffer_mb << 20))
-        routers = [intake_routes(publisher, registry), metrics_routes(registry)]
-        with serving(make_app(settings, routers, lambda: tfdbg.outbox.problem), listener):
+        routers = [intake_routes(publisher, registry, settings), metrics_routes(registry)]
+        app = make_app(
+            settings, routers, lambda: publisher.problem or tfdbg.outbox.problem, lone_gateway=True
+        )
+        with serving(app, listener):
             log.info("gateway listening on %s, and for tfdbg on %s", local_url(listener), tfdbg.url)
             stop.wait()
 

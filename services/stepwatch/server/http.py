@@ -1,5 +1,6 @@
 """Listening for HTTP: the socket, the routes that every service has, and the server's thread."""
 
+import math
 import os
 import socket
 import threading
@@ -13,8 +14,9 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.errors import BadInputError, BusyError, UnavailableError
 from stepwatch.gateway.cors import OperationsCors
+from stepwatch.server.gate import Gate
 from stepwatch.settings import Settings, http_url, split_address
 
 
@@ -36,10 +38,15 @@ def local_url(listener: socket.socket) -> str:
 
 
 def make_app(
-    settings: Settings, routers: list[APIRouter], find_problem: Callable[[], str | None]
+    settings: Settings,
+    routers: list[APIRouter],
+    find_problem: Callable[[], str | None],
+    lone_gateway: bool = False,
 ) -> FastAPI:
     # The interactive docs pages would load their scripts from a CDN.
     app = FastAPI(title="Stepwatch", version=version("stepwatch"), docs_url=None, redoc_url=None)
+    app.add_middleware(Gate, settings=settings, lone_gateway=lone_gateway)
+    # Outside the gate, since a browser's preflight carries no token.
     app.add_middleware(OperationsCors, origins=settings.cors_origins)
     for router in routers:
         app.include_router(router)
@@ -50,7 +57,8 @@ def make_app(
 
     @app.exception_handler(UnavailableError)
     def defer(request: Request, error: UnavailableError) -> Response:
-        return JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})
+        seconds = math.ceil(error.retry_seconds) if isinstance(error, BusyError) else 1
+        return JSONResponse({"detail": str(error)}, 503, {"Retry-After": str(seconds)})
 
     @app.exception_handler(ClientDisconnect)
     def forget(request: Request, error: ClientDisconnect) -> Response:
@@ -62,10 +70,10 @@ def make_app(
         return {"service": "stepwatch", "status": "ok"}
 
     @app.get("/readyz")
-    async def readiness() -> dict[str, str]:
-        """503, with the reason, while the service cannot do its work."""
+    async def readiness(request: Request) -> dict[str, str]:
+        """503 while the service cannot do its work, with the reason for who may read metrics."""
         if problem := find_problem():
-            raise UnavailableError(problem)
+            raise UnavailableError(problem if request.state.is_trusted else "not ready")
         return {"status": "ready"}
 
     return app
@@ -75,7 +83,12 @@ def make_app(
 def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
     """Answers requests while the block runs, and finishes those in flight when it ends."""
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5
+        app,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from stepwatch.consumer.dead_letters import reasons_at
 from stepwatch.consumer.loop import Consumer
+from stepwatch.gateway.backlog import Lane
 from stepwatch.gateway.intake import TopicPosition
 from stepwatch.server.schedule import Schedule
 from stepwatch.store.database import Store
@@ -28,10 +29,14 @@ class Waited(BaseModel):
 
 def progress_routes(consumer: Consumer, store: Store, schedule: Schedule) -> APIRouter:
     router = APIRouter()
+    lane = Lane("for the consumer")
 
     @router.post("/v1/wait")
-    def wait(body: Wait) -> Waited:
+    async def wait(body: Wait) -> Waited:
         """Wait until the consumer has dealt with some messages."""
+        return await lane.run(lambda: block(body))
+
+    def block(body: Wait) -> Waited:
         positions = [item.position() for item in body.positions or []]
         if body.positions is None:
             done = consumer.catch_up(body.timeout_seconds)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 import zstandard
@@ -150,6 +151,17 @@ def open_payload(envelope: Envelope) -> bytes:
         )
     except zstandard.ZstdError as error:
         raise BadInputError(f"the payload does not decompress: {error}") from error
+
+
+def check_declared_size(envelope: Envelope) -> None:
+    """Reads the frame's header alone. `open_payload` catches one that is broken, mute or lying."""
+    if envelope.compression == COMPRESSION_NONE:
+        _check_size(len(envelope.payload))
+    elif envelope.compression == COMPRESSION_ZSTD:
+        with suppress(zstandard.ZstdError):
+            size = zstandard.get_frame_parameters(envelope.payload).content_size
+            if size != zstandard.CONTENTSIZE_UNKNOWN:
+                _check_size(size)
 
 
 def _check_size(size: int) -> None:

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.gateway.tfdbg import chunks
+from stepwatch.gateway.tfdbg.door import Door
 from stepwatch.gateway.tfdbg.gates import Gates
 from stepwatch.gateway.tfdbg.naming import Namer, Names, peer_host
 from stepwatch.gateway.tfdbg.orphans import Orphans
@@ -30,7 +31,8 @@ _TIDY_SECONDS = 5.0
 _GRACE_SECONDS = 3.0
 _DRAIN_SECONDS = 10.0
 _OPTIONS = [
-    *rpc.ANY_SIZE,
+    ("grpc.max_receive_message_length", rpc.MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
     # By default a second server could share the port, and take half of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", rpc.PING_MS // 2),
@@ -42,6 +44,7 @@ _OPTIONS = [
 class Listener:
     def __init__(self, settings: Settings, publisher: Publisher) -> None:
         self._keep_text = settings.debug_source_text
+        self._door = Door(settings)
         budget, namer = chunks.Budget(settings.debug_buffer_mb << 20), Namer()
         self.outbox = Outbox(publisher, budget)
         gates = Gates(settings.debug_watches, settings.debug_hold_seconds)
@@ -69,8 +72,9 @@ class Listener:
 
     def _handlers(self) -> list[Any]:
         # By hand and on bytes: our messages are not in TensorFlow's package, and a message that
-        # does not parse must not fail the call.
-        unary = grpc.unary_unary_rpc_method_handler
+        # does not parse must not fail the call. A unary call is served as a stream of one, so that
+        # its caller is checked before its message is read.
+        unary = grpc.stream_unary_rpc_method_handler
         listener = {
             "SendEvents": grpc.stream_stream_rpc_method_handler(self._send_events),
             "SendTracebacks": unary(self._send_tracebacks),
@@ -82,6 +86,7 @@ class Listener:
         ]
 
     async def _send_events(self, _: object, call: Any) -> None:
+        await self._door.admit(call)
         stream = Stream(self._shared, peer_host(call.peer()))
         self._streams.add(stream)
         try:
@@ -101,15 +106,15 @@ class Listener:
             await call.write(stream.nudge().SerializeToString())
         return await reading
 
-    async def _send_tracebacks(self, data: bytes, call: Any) -> bytes:
-        return await self._take(data, call.peer(), CallTraceback, read_traceback)
+    async def _send_tracebacks(self, _: object, call: Any) -> bytes:
+        return await self._take(call, CallTraceback, read_traceback)
 
-    async def _send_source_files(self, data: bytes, call: Any) -> bytes:
-        return await self._take(data, call.peer(), DebuggedSourceFiles, read_source_files)
+    async def _send_source_files(self, _: object, call: Any) -> bytes:
+        return await self._take(call, DebuggedSourceFiles, read_source_files)
 
-    async def _take(
-        self, data: bytes, peer: str, kind: Any, read: Callable[[Any, bool], Debug]
-    ) -> bytes:
+    async def _take(self, call: Any, kind: Any, read: Callable[[Any, bool], Debug]) -> bytes:
+        await self._door.admit(call)
+        peer, data = call.peer(), await _read_only_message(call)
         try:
             message = kind.FromString(data)
             rows = await asyncio.to_thread(read, message, self._keep_text)
@@ -123,7 +128,9 @@ class Listener:
             self.outbox.drop(origin, f"a {kind.__name__} that does not parse")
         return b""
 
-    async def _control(self, data: bytes, call: Any) -> Any:
+    async def _control(self, _: object, call: Any) -> Any:
+        await self._door.admit_control(call)
+        data = await _read_only_message(call)
         try:
             return self._shared.gates.control(WatchRequest.FromString(data)).SerializeToString()
         except (DecodeError, BadInputError) as error:
@@ -135,6 +142,12 @@ class Listener:
             self._shared.orphans.expire()
             for stream in self._streams:
                 stream.give_up_on_chunks(chunks.PATIENCE_SECONDS)
+
+
+async def _read_only_message(call: Any) -> Any:
+    if (data := await call.read()) is grpc.aio.EOF:
+        await call.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call brought no message")
+    return data
 
 
 @contextmanager

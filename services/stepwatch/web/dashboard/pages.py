@@ -10,6 +10,7 @@ import jinja2
 import pyarrow as pa
 from fastapi.responses import HTMLResponse
 
+from stepwatch.gateway.tokens import Tokens
 from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, run_query
@@ -74,6 +75,8 @@ class Pages:
     store: Store
     limits: Limits
     ingest: Callable[[], Ingest]
+    tokens: Tokens | None = None
+    """None if there is no login."""
 
     def query(self, sql: str, params: Mapping[str, Any]) -> pa.Table:
         return run_query(self.store, sql, params, self.limits).table
@@ -82,5 +85,6 @@ class Pages:
         return fetch(self.query, sql, **params)
 
     def render(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-        text = _TEMPLATES.get_template(template).render(ingest=self.ingest(), **values)
+        frame = {"ingest": self.ingest(), "has_login": self.tokens is not None}
+        text = _TEMPLATES.get_template(template).render(**frame, **values)
         return HTMLResponse(text, status, _HEADERS)

@@ -8,7 +8,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.web.dashboard import alerts, assets, charts, compare, fleet, perfetto, run, sql
+from stepwatch.web.dashboard import (
+    alerts,
+    assets,
+    charts,
+    compare,
+    fleet,
+    login,
+    perfetto,
+    run,
+    sql,
+)
 from stepwatch.web.dashboard.pages import Pages
 
 
@@ -27,11 +37,14 @@ def dashboard_routes(pages: Pages) -> APIRouter:
                     status, reason = 400, str(error)
                 except UnavailableError as error:
                     status, reason = 503, str(error)
+                if request.url.path == "/login":
+                    # The frame of the other pages tells a stranger how ingest is doing.
+                    return pages.render("login.html", status, wanted="/", error=reason)
                 return pages.render("error.html", status, reason=reason)
 
             return explained
 
     router = APIRouter(route_class=Page, include_in_schema=False)
-    for module in (fleet, run, charts, perfetto, compare, alerts, sql, assets):
+    for module in (fleet, run, charts, perfetto, compare, alerts, sql, login, assets):
         module.add_routes(router, pages)
     return router

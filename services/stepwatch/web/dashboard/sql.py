@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from stepwatch.errors import BadInputError, UnavailableError
@@ -74,7 +74,11 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         )
 
     @router.get("/sql")
-    def show_result(q: str = "") -> Response:
+    def follow_link(request: Request, q: str = "") -> Response:
+        """Another site's page may fill in a query, but only the user may run it."""
+        return editor(q) if request.state.is_foreign else show_result(q)
+
+    def show_result(q: str) -> Response:
         try:
             shown = _run(pages, q) if q.strip() else None
         except (BadInputError, UnavailableError) as error:

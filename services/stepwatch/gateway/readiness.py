@@ -1,0 +1,60 @@
+"""Whether publishing works, as the latest attempt found."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+from stepwatch.errors import UnavailableError
+from stepwatch.topics.contract import Position, Publisher
+from stepwatch.wire.v1.envelope_pb2 import Envelope
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 2
+
+
+class WatchedPublisher:
+    """A gateway that is not ready gets no traffic, so `probe` finds out when an outage ends.
+
+    `probe` may block, and raises `UnavailableError` while the topics are away.
+    """
+
+    def __init__(self, publisher: Publisher, probe: Callable[[], object]) -> None:
+        self.problem: str | None = None
+        self._publisher = publisher
+        self._probe = probe
+        self._closing = threading.Event()
+        threading.Thread(target=self._watch, name="readiness", daemon=True).start()
+
+    def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
+        try:
+            positions = self._publisher.publish(envelopes)
+        except UnavailableError as error:
+            if self.problem is None:
+                log.error("cannot publish: %s", error)
+            self.problem = str(error)
+            raise
+        self._recover()
+        return positions
+
+    def close(self) -> None:
+        self._closing.set()
+        self._publisher.close()
+
+    def _recover(self) -> None:
+        if self.problem is not None:
+            self.problem = None
+            log.info("the topics answer again")
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_PROBE_SECONDS):
+            if self.problem is None:
+                continue
+            try:
+                self._probe()
+            except UnavailableError:
+                continue
+            except Exception:
+                log.exception("a fault in Stepwatch, while probing the topics")
+            else:
+                self._recover()
