@@ -11,8 +11,11 @@ FROM python:3.12-slim
 COPY --from=build /opt/stepwatch /opt/stepwatch
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/stepwatch stepwatch
 USER 10001
-ENV PATH=/opt/stepwatch/bin:$PATH STEPWATCH_DATA=/var/lib/stepwatch
+WORKDIR /var/lib/stepwatch
+ENV PATH=/opt/stepwatch/bin:$PATH \
+    STEPWATCH_DATA=/var/lib/stepwatch \
+    STEPWATCH_HTTP=0.0.0.0:6063
 EXPOSE 6063 6064
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:6063/readyz')"]
+HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:6063/readyz')"]
 ENTRYPOINT ["stepwatch"]
-CMD ["serve", "--http", "0.0.0.0:6063", "--grpc", "0.0.0.0:6064"]
+CMD ["serve"]

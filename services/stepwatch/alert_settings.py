@@ -5,6 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+# The rules about Stepwatch itself, whose alerts have the job `stepwatch`.
+OWN_RULES = ("rule_failed", "dead_letters")
+
 
 def matches(name: str, pattern: str) -> bool:
     # As a glob, `sweep[3]` does not match the job of that name.
@@ -70,7 +73,12 @@ class Receiver(_Section):
     jobs: tuple[str, ...] = ("*",)
 
 
+class DeadLetterFlood(_Rule):
+    count: int = Field(100, ge=1, description="Fires at this many in five minutes.")
+
+
 class AlertSettings(Rules):
+    dead_letters: DeadLetterFlood = DeadLetterFlood.model_validate({})
     jobs: dict[str, dict[str, dict[str, Any]]] = {}
     sql: tuple[SqlRule, ...] = ()
     notify: tuple[Receiver, ...] = ()
@@ -97,7 +105,7 @@ class AlertSettings(Rules):
                 first = error.errors()[0]
                 place = ".".join(map(str, ("jobs", pattern, *first["loc"])))
                 raise ValueError(f"{place}: {first['msg']}") from error
-        names = [*Rules.model_fields, "rule_failed", *(rule.name for rule in self.sql)]
+        names = [*Rules.model_fields, *OWN_RULES, *(rule.name for rule in self.sql)]
         if len(set(names)) < len(names):
             raise ValueError("two rules have the same name")
         return self

@@ -1,12 +1,14 @@
 import math
 import random
 from collections import defaultdict
+from datetime import UTC, datetime
 from statistics import fmean
 
 import pytest
 
 from stepwatch.rollups import latency, refresh
 from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS
 from stepwatch.wire.v1.payload_pb2 import Memory, Payload
@@ -182,3 +184,22 @@ def test_interrupted_pass_is_done_again(pipeline, monkeypatch):
     assert pipeline.rows("FROM rollup_latency") == []
     refresh_rollups(pipeline.store)
     assert pipeline.value("SELECT count(*) FROM rollup_jobs") == 3
+
+
+def test_times_scattered_over_centuries_hold_up_no_live_rollup(pipeline, monkeypatch):
+    scattered = [make_step(started_at_micros=(2 * n + 1) * 10**12) for n in range(3000)]
+    pipeline.send_steps(scattered, Origin("broken", "run", "0"))
+    pipeline.send_steps([make_step()])
+    slices = []
+    real = refresh._refresh_slice
+    monkeypatch.setattr(refresh, "_refresh_slice", lambda *a: slices.append(real(*a)))
+    monkeypatch.setattr(refresh, "_PASS_SECONDS", 0)
+    rolled = (
+        "SELECT job, count(*) FROM rollup_latency WHERE window_minutes = 1 GROUP BY 1 ORDER BY 1"
+    )
+    refresh_rollups(pipeline.store, datetime.fromtimestamp(START_MICROS / 1e6, UTC))
+    assert pipeline.tuples(rolled) == [("job", 1)]
+    refresh_rollups(pipeline.store)
+    assert pipeline.tuples(rolled) == [("broken", 3000), ("job", 1)]
+    assert len(slices) <= 3
+    assert Retention(pipeline.store).run(Ages(0, 0), datetime(2100, 1, 1, tzinfo=UTC)) == {}

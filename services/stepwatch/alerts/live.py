@@ -7,12 +7,13 @@ from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import AlertSettings, Rules
+from stepwatch.alert_settings import OWN_RULES, AlertSettings, Rules
 from stepwatch.alerts.arrivals import Arrivals
 from stepwatch.alerts.episodes import Episodes
 from stepwatch.alerts.findings import Finding, Key
 from stepwatch.alerts.judge import Arrival, Judge
 from stepwatch.alerts.rules import non_finite
+from stepwatch.alerts.rules.dead_letters import find_flood
 from stepwatch.alerts.rules.sql import run_sql_rule
 from stepwatch.alerts.rules.stalled import find_stalls
 from stepwatch.alerts.state_file import StateFile
@@ -89,7 +90,7 @@ class LiveAlerts:
 
     def drop_removed_rules(self, now: datetime) -> None:
         """Resolve what is open of rules that are gone or turned off. Only a server knows that."""
-        own = {rule.name for rule in self._settings.sql} | {"rule_failed"}
+        own = {rule.name for rule in self._settings.sql} | set(OWN_RULES)
         with self._store.transaction() as db:
             episodes = Episodes.load(db)
             for key in list(episodes.open):
@@ -108,6 +109,7 @@ class LiveAlerts:
             for job, run, at in non_finite.claim_runs(db):
                 if judge.is_on(job, "non_finite"):
                     non_finite.revise(db, episodes, job, run, at)
+        episodes.apply(find_flood(db, self._settings.dead_letters, now))
         for rule in self._settings.sql:
             with judge.guarded(rule.name):
                 judge.record(db, episodes, list(run_sql_rule(self._store, rule, episodes, now)))

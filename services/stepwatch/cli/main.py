@@ -11,6 +11,7 @@ import typer
 
 from stepwatch.cli import (
     alerting,
+    dead_letters,
     exporting,
     importing,
     inspecting,
@@ -34,7 +35,7 @@ app = typer.Typer(
 for _module in (
     *(services, importing, resending),
     *(reading, inspecting, alerting, watching),
-    *(exporting, keeping, status),
+    *(dead_letters, exporting, keeping, status),
 ):
     app.add_typer(_module.commands)
 

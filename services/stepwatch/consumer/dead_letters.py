@@ -1,14 +1,19 @@
 """Messages that were refused, kept whole with the reason."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from stepwatch.errors import BadInputError
 from stepwatch.store.database import Store, append
-from stepwatch.topics.contract import Message, Position
+from stepwatch.topics.contract import Message, Position, Publisher
+from stepwatch.wire import envelope as wire
+from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +21,33 @@ _REASONS = """
     SELECT reason FROM dead_letters
     WHERE (topic, partition, position) IN (SELECT (unnest(?), unnest(?), unnest(?)))
     ORDER BY received_at, position"""
+# Each row also costs something beside its bytes, so that empty messages are bounded too.
+_FIND_OLDEST = """
+    CREATE TEMP TABLE oldest AS
+    SELECT rowid AS row, topic, partition, position FROM dead_letters
+    QUALIFY sum(octet_length(bytes) + 256) OVER (ORDER BY received_at DESC, rowid DESC) > ?"""
+_EVICT = """
+    INSERT INTO drops
+    SELECT 'stepwatch', 'dead_letters', topic || ':' || partition, now(),
+           format('dead letters over dead_letters_mb, from offset {} to {}',
+                  min(position), max(position)), count(*)
+    FROM oldest GROUP BY topic, partition;
+    DELETE FROM dead_letters WHERE rowid IN (SELECT row FROM oldest)"""
+_CHOSEN = """
+    SELECT topic, partition, position, received_at, bytes FROM dead_letters
+    WHERE $ids::VARCHAR[] IS NULL
+       OR list_contains($ids, concat_ws(':', topic, partition, position))
+    ORDER BY received_at, position"""
+_FORGET = """
+    DELETE FROM dead_letters
+    WHERE (topic, partition, position, received_at) IN
+          (SELECT (unnest(?), unnest(?), unnest(?), unnest(?)))"""
+
+
+class Replayed(NamedTuple):
+    positions: list[Position]
+    kept: list[str]
+    """For each letter that could not be published, its id and why."""
 
 
 def bury(db: DuckDBPyConnection, refused: Sequence[tuple[Message, str]], now: datetime) -> None:
@@ -44,3 +76,50 @@ def reasons_at(store: Store, positions: Sequence[Position]) -> list[str]:
     columns = zip(*((*partition, offset) for partition, offset in positions), strict=True)
     with store.cursor() as db:
         return [reason for (reason,) in db.execute(_REASONS, [list(c) for c in columns]).fetchall()]
+
+
+def evict(store: Store, most_bytes: int) -> None:
+    """Throw away the oldest, and say in `drops` which they were."""
+    with store.transaction() as db:
+        db.execute(_FIND_OLDEST, [most_bytes])
+        db.execute(_EVICT)
+
+
+def replay(store: Store, publisher: Publisher, ids: Sequence[str] | None) -> Replayed:
+    """Publish these letters, or all, again. One that is still refused comes back as a new letter.
+
+    A letter goes only after the topic has it, so a crash can repeat a letter but not lose it.
+    """
+    with store.cursor() as db:
+        rows = db.execute(_CHOSEN, {"ids": None if ids is None else list(ids)}).fetchall()
+    if unknown := set(ids or ()) - {_name(row) for row in rows}:
+        raise BadInputError(f"there is no dead letter {min(unknown)}")
+    kept = []
+    wholes: dict[object, list[tuple[Envelope, tuple[Any, ...]]]] = defaultdict(list)
+    for row in rows:
+        try:
+            part = wire.parse(row[-1])
+        except BadInputError as error:
+            kept.append(f"{_name(row)}: {error}")
+            continue
+        key = (part.producer_id, part.sequence, part.part_count) if part.part_count > 1 else row[:4]
+        wholes[key].append((part, row))
+    envelopes, sent = [], []
+    for found in wholes.values():
+        parts = {part.part_index: part for part, _ in found}
+        if len(parts) < found[0][0].part_count:
+            reason = f"only {len(parts)} of its envelope's {found[0][0].part_count} parts are here"
+            kept += [f"{_name(row)}: {reason}" for _, row in found]
+        else:
+            envelopes.append(wire.join([parts[index] for index in sorted(parts)]))
+            sent += [row[:4] for _, row in found]
+    if not envelopes:
+        return Replayed([], kept)
+    positions = publisher.publish(envelopes)
+    with store.transaction() as db:
+        db.execute(_FORGET, [list(column) for column in zip(*sent, strict=True)])
+    return Replayed(positions, kept)
+
+
+def _name(row: Sequence[object]) -> str:
+    return ":".join(map(str, row[:3]))

@@ -11,6 +11,7 @@ from stepwatch.consumer.dead_letters import bury
 from stepwatch.consumer.flatten.batch import Rows, flatten
 from stepwatch.consumer.flatten.nested import BadPayloadsError
 from stepwatch.consumer.received import Received
+from stepwatch.consumer.weight import MOST_ITEMS, weigh
 from stepwatch.consumer.write import write_rows
 from stepwatch.errors import BadInputError
 from stepwatch.topics.contract import Message
@@ -26,6 +27,7 @@ Refusals = list[tuple[Message, str]]
 class _Opened(NamedTuple):
     envelope: Envelope
     payload: bytes
+    weight: int
     messages: list[Message]
 
 
@@ -35,9 +37,9 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
     received = Received(db, (e.producer_id for e in parsed if isinstance(e, Envelope)))
     opened: list[_Opened] = []
     refused: Refusals = []
-    size = count = 0
+    size = weight = count = 0
     for message, envelope in zip(messages, parsed, strict=True):
-        if size >= BATCH_BYTES:
+        if size >= BATCH_BYTES or weight >= MOST_ITEMS // 2:
             break
         count += 1
         if isinstance(envelope, BadInputError):
@@ -45,6 +47,7 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
         elif envelope not in received and (item := _open(db, envelope, message, now, refused)):
             opened.append(item)
             size += len(item.payload)
+            weight += item.weight
 
     while opened:
         # A copy waits for the outcome of the first, which may be damaged where the copy is not.
@@ -77,7 +80,8 @@ def _open(
         carriers = complete
         envelope = wire.join([wire.parse(carrier.value) for carrier in carriers])
     try:
-        return _Opened(envelope, wire.open_payload(envelope), carriers)
+        payload = wire.open_payload(envelope)
+        return _Opened(envelope, payload, weigh(envelope, payload), carriers)
     except BadInputError as error:
         refused += [(carrier, str(error)) for carrier in carriers]
         return None

@@ -115,7 +115,8 @@ def _parse_json(text: str) -> StepStats:
         raise UnknownFormatError(_WRONG_KIND)
     try:
         return json_format.ParseDict(stats, StepStats())
-    except (json_format.ParseError, TypeError) as error:
+    # The last is how protobuf meets half a surrogate pair where a field's name belongs.
+    except (json_format.ParseError, TypeError, SystemError) as error:
         raise BadInputError(f"its JSON is not a StepStats: {_brief(error)}") from error
 
 

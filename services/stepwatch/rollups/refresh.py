@@ -1,10 +1,13 @@
 """One pass over the minutes that ingest has marked stale.
 
-It reads no clock. Live steps, late steps, imports and a week of downtime all take this one path.
+No result depends on the clock. Live steps, late steps, imports and a week of downtime all take
+this one path.
 """
 
+import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import chain
 
 from duckdb import DuckDBPyConnection
 
@@ -16,7 +19,13 @@ from stepwatch.store.database import Store
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
 # make it scan all that lies between them.
 _SLICE_SERIES_MINUTES = 50_000
-_SLICE_GAP = timedelta(hours=2)
+_SLICE_MINUTES = 5_000
+_GAP = timedelta(hours=2)
+_MOST_STRETCHES = 20
+_PASS_SECONDS = 5
+
+# Its end, and how many series changed in it.
+_Minute = tuple[datetime, int]
 
 _STALE_MINUTES = """
     SELECT window_end, count(DISTINCT (job, run, worker, phase)) FROM internal.stale_minutes
@@ -32,26 +41,48 @@ _TABLES = ["rollup_latency", "rollup_memory", "rollup_jobs", "rollup_ops", "roll
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
 
 
-def refresh_rollups(store: Store) -> None:
-    """Runs beside ingest, but not beside itself. What a crash interrupts stays marked."""
+def refresh_rollups(store: Store, now: datetime | None = None) -> None:
+    """Runs beside ingest, but not beside itself. What a crash interrupts stays marked.
+
+    Given `now`, it starts with the times nearest to it and stops after a few seconds, so that no
+    import and no wrong clock holds up the live rollups.
+    """
+    deadline = time.monotonic() + _PASS_SECONDS
     with store.cursor() as db:
-        minutes = db.execute(_STALE_MINUTES).fetchall()
-    for bounds in _slices(minutes):
-        with store.transaction() as db:
-            _refresh_slice(db, bounds)
+        stretches = _find_stretches(db.execute(_STALE_MINUTES).fetchall(), now)
+    for stretch in stretches:
+        for bounds in _slices(stretch):
+            with store.rollup_lock, store.transaction() as db:
+                _refresh_slice(db, bounds)
+            if now is not None and time.monotonic() > deadline:
+                return
 
 
-def _slices(minutes: list[tuple[datetime, int]]) -> Iterator[latency.Bounds]:
-    bounds: latency.Bounds = {}
-    size = 0
-    for minute, series in minutes:
-        if bounds and (size >= _SLICE_SERIES_MINUTES or minute - bounds["last"] > _SLICE_GAP):
-            yield bounds
-            bounds, size = {}, 0
-        bounds = {"first": bounds.get("first", minute), "last": minute}
+def _find_stretches(minutes: list[_Minute], now: datetime | None) -> list[list[_Minute]]:
+    stretches: list[list[_Minute]] = []
+    for minute in minutes:
+        if not stretches or minute[0] - stretches[-1][-1][0] > _GAP:
+            stretches.append([])
+        stretches[-1].append(minute)
+    if not stretches:
+        return []
+    moment = now or minutes[-1][0]
+    index = min(range(len(stretches)), key=lambda n: abs(stretches[n][-1][0] - moment))
+    sides = [stretches[:index], stretches[index + 1 :]]
+    if len(stretches) > _MOST_STRETCHES:
+        # Times scattered over decades would take a transaction each.
+        sides = [[list(chain(*side))] for side in sides]
+    return [stretches[index], *sides[0], *sides[1]]
+
+
+def _slices(minutes: list[_Minute]) -> Iterator[latency.Bounds]:
+    first = size = 0
+    for index, (minute, series) in enumerate(minutes):
         size += series
-    if bounds:
-        yield bounds
+        full = size >= _SLICE_SERIES_MINUTES or index - first >= _SLICE_MINUTES
+        if full or index == len(minutes) - 1:
+            yield {"first": minutes[first][0], "last": minute}
+            first, size = index + 1, 0
 
 
 def _refresh_slice(db: DuckDBPyConnection, bounds: latency.Bounds) -> None:

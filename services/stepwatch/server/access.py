@@ -10,6 +10,7 @@ import pyarrow as pa
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
 from stepwatch.config import DEFAULT_URL
+from stepwatch.consumer.dead_letters import Replayed
 from stepwatch.errors import UnavailableError
 from stepwatch.server.local import LocalAccess
 from stepwatch.server.remote import RemoteAccess
@@ -51,6 +52,9 @@ class Access(Protocol):
 
     def status(self) -> Status:
         """Only looks: it stores nothing that waits in the topics."""
+
+    def replay(self, ids: Sequence[str] | None) -> Replayed:
+        """Publish these dead letters, or all, again."""
 
     def backup(self) -> Generator[bytes, None, None]:
         """A tar file's bytes. Raises rather than end early."""

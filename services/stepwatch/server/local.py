@@ -11,7 +11,7 @@ import pyarrow as pa
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.backtest import backtest
 from stepwatch.alerts.silences import Silence, save_silence
-from stepwatch.consumer.dead_letters import reasons_at
+from stepwatch.consumer.dead_letters import Replayed, reasons_at, replay
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.server.schedule import Schedule
@@ -86,6 +86,11 @@ class LocalAccess:
     def delete_run(self, job: str, run: str) -> None:
         self._freshen()
         self._schedule.delete_run(job, run)
+
+    def replay(self, ids: Sequence[str] | None) -> Replayed:
+        self._freshen()
+        with closing(self.publisher()) as publisher:
+            return replay(self._store, publisher, ids)
 
     def backup(self) -> Generator[bytes, None, None]:
         if not (self._settings.data / FILE_NAME).exists():

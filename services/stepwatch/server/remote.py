@@ -13,13 +13,14 @@ from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.silences import Silence
 from stepwatch.client.http import Body, GatewayPublisher, Reply, Server
 from stepwatch.client.patience import patiently
+from stepwatch.consumer.dead_letters import Replayed
 from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.store.backup import TAR
 from stepwatch.store.guard import Result
 from stepwatch.store.ipc import read_stream
 from stepwatch.store.params import encode_params
 from stepwatch.store.render import ARROW
-from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.contract import Partition, Position, Publisher
 from stepwatch.web.status import Status
 
 _PROBE_SECONDS = 3
@@ -67,6 +68,14 @@ class RemoteAccess:
 
     def delete_run(self, job: str, run: str) -> None:
         self._post("/v1/delete", {"job": job, "run": run})
+
+    def replay(self, ids: Sequence[str] | None) -> Replayed:
+        answer = json.loads(self._post("/v1/dead-letters/replay", {"ids": ids}).body)
+        sent = [
+            Position(Partition(p["topic"], p["partition"]), p["offset"])
+            for p in answer["positions"]
+        ]
+        return Replayed(sent, answer["kept"])
 
     def backup(self) -> Generator[bytes, None, None]:
         with self._download("/v1/backup", {}, TAR) as body:

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.live import LiveAlerts
 from stepwatch.alerts.notify.outbox import check_receivers, notify
+from stepwatch.consumer.dead_letters import evict
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.settings import Settings, http_url, split_address
@@ -33,6 +34,7 @@ class _Job:
     lock: threading.Lock = field(default_factory=threading.Lock)
     problem: str | None = None
     failures: int = 0
+    retry_seconds: float = 0
     succeeded_at: datetime | None = None
     duration_seconds: float | None = None
 
@@ -42,7 +44,9 @@ class Schedule:
         self._alerts = alerts = LiveAlerts(store, settings.alerts)
         self._store, self._settings = store, settings.alerts
         self._public_url = settings.public_url or http_url(*split_address(settings.http))
-        self._rolling = _Job("rollups", settings.rollup_seconds, lambda: refresh_rollups(store))
+        self._rolling = _Job(
+            "rollups", settings.rollup_seconds, lambda: refresh_rollups(store, datetime.now(UTC))
+        )
         self._judging = _Job(
             "alerts", settings.alert_seconds, lambda: alerts.run_pass(datetime.now(UTC))
         )
@@ -56,7 +60,9 @@ class Schedule:
             settings.retention_seconds,
             lambda: self._retention.run(ages, datetime.now(UTC)),
         )
-        self._jobs = [self._rolling, self._judging, retaining]
+        most_bytes = settings.dead_letters_mb << 20
+        self._evicting = _Job("dead_letters", 10, lambda: evict(store, most_bytes))
+        self._jobs = [self._rolling, self._judging, retaining, self._evicting]
         self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
         self._stopped = False
 
@@ -74,10 +80,12 @@ class Schedule:
     def run_now(self) -> None:
         """Returns when everything stored so far is rolled up and judged."""
         with self._rolling.lock:
-            self._rolling.work()
+            refresh_rollups(self._store)
         with self._judging.lock:
             while self._alerts.run_pass(datetime.now(UTC)):
                 pass
+        with self._evicting.lock:
+            self._evicting.work()
 
     def retain_now(
         self, detail_days: float | None = None, steps_days: float | None = None
@@ -91,7 +99,7 @@ class Schedule:
         with self._rolling.lock, self._judging.lock:
             self._retention.delete_run(job, run)
             self._alerts.forget_run(job, run)
-            self._rolling.work()
+            refresh_rollups(self._store)
 
     def save_alerts(self) -> None:
         """For a process about to end. Behind a long pass it gives up, and the last save stands."""
@@ -120,7 +128,8 @@ class Schedule:
             scheduler.add_job(
                 self._tick,
                 "interval",
-                [job],
+                [job, scheduler],
+                id=job.name,
                 seconds=job.seconds,
                 next_run_time=datetime.now(UTC),
                 misfire_grace_time=None,
@@ -133,7 +142,7 @@ class Schedule:
             scheduler.shutdown(wait=False)
             self.save_alerts()
 
-    def _tick(self, job: _Job) -> None:
+    def _tick(self, job: _Job, scheduler: BackgroundScheduler) -> None:
         began = time.monotonic()
         try:
             with job.lock:
@@ -144,6 +153,12 @@ class Schedule:
                 log.error(problem, exc_info=not isinstance(error, UnavailableError))
             job.problem = problem
             job.failures += 1
+            # The failure shows in /readyz, so it must not outlive its cause by a whole interval.
+            job.retry_seconds = min(2 * job.retry_seconds or 1, job.seconds)
+            if job.retry_seconds < job.seconds and not self._stopped:
+                retry_at = datetime.now(UTC) + timedelta(seconds=job.retry_seconds)
+                scheduler.modify_job(job.name, next_run_time=retry_at)
         else:
+            job.retry_seconds = 0
             job.problem, job.succeeded_at = None, datetime.now(UTC)
         job.duration_seconds = time.monotonic() - began

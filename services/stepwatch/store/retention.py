@@ -3,19 +3,19 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import duckdb
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import UnavailableError
 from stepwatch.store import archive, deletion
 from stepwatch.store.archive import File, Table, quote
 from stepwatch.store.archive_writer import sweep, write_file
-from stepwatch.store.database import Store
+from stepwatch.store.database import Store, is_conflict
 
 # A file is sorted in memory, and every query reads every file's footer.
 FILE_ROWS = 2_000_000
@@ -23,16 +23,19 @@ _ATTEMPTS = 3
 _EPOCH = datetime.fromtimestamp(0, UTC)
 T = TypeVar("T")
 
+# Times from a broken clock, scattered over decades, would make a file each. They stay.
 _SLICES = """
     WITH seconds AS (
         SELECT epoch_us(moment) // 1000000 AS second, count(*) AS size
         FROM ({times}) AS times (moment) WHERE moment < $before GROUP BY ALL
     ), numbered AS (
-        SELECT second, second // 86400 AS day,
+        SELECT second, size, second // 86400 AS day,
                (sum(size) OVER (PARTITION BY day ORDER BY second) - size) // $rows AS number
         FROM seconds
     )
-    SELECT min(second), max(second) + 1 FROM numbered GROUP BY day, number ORDER BY 1"""
+    SELECT min(second), max(second) + 1 FROM numbered GROUP BY day, number
+    QUALIFY sum(size) >= 10 OR count_if(sum(size) < 10) OVER () <= 400
+    ORDER BY 1"""
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,9 @@ class Retention:
             ):
                 for group in groups:
                     for part in self._plan(group, max(_before(now, days), end)):
-                        moved += self._commit(partial(self._move, group=group, part=part))
+                        moved += self._try_move(group, part)
                     if end > _EPOCH:
-                        self._commit(partial(deletion.drop_files, tables=group, before=end))
+                        self._commit(partial(deletion.drop_files, tables=group, before=end), group)
             if steps_end > _EPOCH:
                 self._commit(partial(deletion.drop_runs, before=steps_end))
             sweep(self._store)
@@ -85,17 +88,28 @@ class Retention:
             self._commit(partial(deletion.delete_run, store=self._store, job=job, run=run))
             sweep(self._store)
 
-    def _commit(self, work: Callable[[DuckDBPyConnection], T]) -> T:
+    def _try_move(self, group: Sequence[Table], part: _Slice) -> Counter[str]:
+        """A slice that late data keeps changing is left for the next pass."""
+        try:
+            return self._commit(partial(self._move, group=group, part=part), group)
+        except UnavailableError as error:
+            if is_conflict(error):
+                return Counter()
+            raise
+
+    def _commit(self, work: Callable[[DuckDBPyConnection], T], group: Sequence[Table] = ()) -> T:
         """Late data can change the same rows meanwhile. Then it wins, and this starts again."""
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                with self._store.transaction() as db:
-                    return work(db)
-            except UnavailableError as error:
-                if not isinstance(error.__cause__, duckdb.TransactionException):
-                    raise
-        with self._store.transaction() as db:
-            return work(db)
+        of_rollups = any(table.name.startswith("rollup_") for table in group)
+        with self._store.rollup_lock if of_rollups else nullcontext():
+            for _ in range(_ATTEMPTS - 1):
+                try:
+                    with self._store.transaction() as db:
+                        return work(db)
+                except UnavailableError as error:
+                    if not is_conflict(error):
+                        raise
+            with self._store.transaction() as db:
+                return work(db)
 
     def _plan(self, group: Sequence[Table], before: datetime) -> list[_Slice]:
         # A trace's other parts are about as many as its nodes.

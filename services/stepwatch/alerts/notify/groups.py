@@ -29,7 +29,7 @@ _FIRING = """
         min(alerts.fired_at) AS fired_at,
         bool_or(
             runs.last_seen_at IS NULL OR runs.last_seen_at >= $fresh_since
-            OR (job = 'stepwatch' AND rule = 'rule_failed')
+            OR (job = 'stepwatch' AND rule IN ('rule_failed', 'dead_letters'))
             OR (rule = 'stalled' AND coalesce(alerts.fired_at >= $fresh_since, false))) AS fresh
     FROM alerts
     LEFT JOIN runs USING (job, run)

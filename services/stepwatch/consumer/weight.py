@@ -1,0 +1,89 @@
+"""How much memory a payload takes to flatten, found before it is decoded.
+
+An empty nested message is two bytes on the wire and a whole row in Arrow, so a payload's size says
+little. Its number of nested messages says more.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from stepwatch.errors import BadInputError
+from stepwatch.wire.v1.envelope_pb2 import Envelope
+from stepwatch.wire.v1.payload_pb2 import Payload
+
+MOST_ITEMS = 5_000_000
+# An item's row repeats the envelope's names. At this length they double its cost.
+_ITEM_BYTES = 256
+_MOST_NESTING = 32
+_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+
+
+@cache
+def _find_nested(message: Any) -> Mapping[int, Any]:
+    return {field.number: field.message_type for field in message.fields if field.message_type}
+
+
+@cache
+def _list_tag_bytes() -> bytes:
+    """The bytes that an item of any list can start with, however its tag is spelled."""
+    seen, pending, found = set(), [Payload.DESCRIPTOR], set()
+    while pending:
+        if (message := pending.pop()) not in seen:
+            seen.add(message)
+            nested = [field for field in message.fields if field.message_type]
+            pending += [field.message_type for field in nested]
+            found |= {(f.number << 3 | _SIZED) & 0x7F for f in nested if _is_repeated(f)}
+    return bytes([*found, *(byte | 0x80 for byte in found)])
+
+
+def _is_repeated(field: Any) -> bool:
+    # Protobuf 7 has only the first, and protobuf 4 only the second.
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == 3)
+
+
+def weigh(envelope: Envelope, payload: bytes) -> int:
+    """At least its number of items, and at most `MOST_ITEMS`, or it raises `BadInputError`."""
+    names = len(f"{envelope.job}{envelope.run}{envelope.worker}".encode())
+    cost = 1 + names // _ITEM_BYTES
+    bound = len(payload) - len(payload.translate(None, _list_tag_bytes()))
+    if bound * cost <= MOST_ITEMS:
+        return bound * cost
+    most = MOST_ITEMS // cost
+    try:
+        count = _count(payload, 0, len(payload), Payload.DESCRIPTOR, most, 0)
+    except IndexError:
+        raise BadInputError("the payload is not a valid Payload") from None
+    if count > most:
+        raise BadInputError(f"the payload has over {most:,} nodes, steps and other items")
+    return count * cost
+
+
+def _count(data: bytes, at: int, end: int, message: Any, most: int, depth: int) -> int:
+    """Slow, so it is for payloads that the bound does not clear, and it stops past `most`."""
+    nested, count = _find_nested(message), 0
+    while at < end and count <= most:
+        tag, at = _read_varint(data, at)
+        kind = tag & 7
+        if kind in (_FIXED_64, _FIXED_32):
+            at += 8 if kind == _FIXED_64 else 4
+            continue
+        if kind not in (_VARINT, _SIZED) or depth > _MOST_NESTING:
+            raise IndexError
+        size, at = _read_varint(data, at)
+        if kind == _SIZED:
+            if inner := nested.get(tag >> 3):
+                count += 1 + (size and _count(data, at, at + size, inner, most - count, depth + 1))
+            at += size
+    return count
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise IndexError
