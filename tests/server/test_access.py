@@ -62,7 +62,7 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
-def test_login_and_other_sites_in_a_browser(guarded, other_site, tmp_path):
+def test_login_and_other_sites_in_a_browser(guarded, other_site):
     with open_page() as page:
 
         def follow(path):
@@ -73,7 +73,6 @@ def test_login_and_other_sites_in_a_browser(guarded, other_site, tmp_path):
 
         follow("/alerts?job=a%26b")
         assert "Ingest" not in page.inner_text("body")
-        page.screenshot(path=tmp_path / "login.png")
         page.fill("[name=token]", ADMIN)
         page.click("button.primary")
         page.wait_for_url(f"{guarded.url}/alerts?job=a%26b")
