@@ -39,6 +39,17 @@ CREATE TABLE drops (
     count BIGINT NOT NULL
 );
 
+CREATE TABLE gaps (
+    topic VARCHAR NOT NULL,
+    partition INTEGER NOT NULL,
+    first_offset BIGINT NOT NULL,
+    last_offset BIGINT,
+    count BIGINT,
+    reason VARCHAR NOT NULL,
+    detail VARCHAR NOT NULL,
+    noticed_at TIMESTAMPTZ NOT NULL
+);
+
 CREATE TABLE dead_letters (
     topic VARCHAR NOT NULL,
     partition INTEGER NOT NULL,

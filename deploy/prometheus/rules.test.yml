@@ -155,6 +155,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: stepwatch_recent_gaps{job="stepwatch", instance="a"}
+        values: 0x30 1x14
+    alert_rule_test:
+      - {eval_time: 31m, alertname: StepwatchGap}
+      - eval_time: 40m
+        alertname: StepwatchGap
+        exp_alerts:
+          - exp_labels: {job: stepwatch, instance: a, severity: critical}
+            exp_annotations:
+              summary: Messages left the topics before they were stored. See the gaps table.
+
+  - interval: 1m
+    input_series:
       - series: stepwatch_notifications_retrying{job="stepwatch", instance="a"}
         values: 0x30 1x30
     alert_rule_test:

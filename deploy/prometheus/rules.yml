@@ -77,6 +77,13 @@ groups:
         annotations:
           summary: Producers dropped records. See the drops table.
 
+      - alert: StepwatchGap
+        expr: stepwatch_recent_gaps > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Messages left the topics before they were stored. See the gaps table.
+
       - alert: StepwatchNotificationsFailing
         expr: stepwatch_notifications_retrying > 0
         for: 5m

@@ -1,6 +1,7 @@
 """Reads the topics into the store, exactly once."""
 
 import logging
+import socket
 import threading
 import time
 from collections import Counter, deque
@@ -12,6 +13,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer import offsets, parts
 from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.gaps import record_gaps
 from stepwatch.consumer.ingest import ingest
 from stepwatch.consumer.lost import mark_lost, note_progress
 from stepwatch.errors import BadInputError, UnavailableError
@@ -31,11 +33,14 @@ class Consumer:
     """One thread calls `run` or `drain`. Any thread may call the other methods."""
 
     def __init__(self, reader: Reader, store: Store, lost_seconds: float = 60) -> None:
+        """Raises `StepwatchError` if another live store reads the topics under the same name."""
+        reader.claim(f"{socket.gethostname()}:{store.folder.resolve()}")
         self._lost_after = timedelta(seconds=lost_seconds)
         self._reader = reader
         self._store = store
         self._extents: dict[Partition, Extent] = {}
         self._offsets: dict[Partition, int] = {}
+        self._cut_at: Mapping[Partition, int] = {}
         self._progress = threading.Condition()
         self._extents_asked_at = self._extents_as_of = 0.0
         self._listening_since = datetime.now(UTC)
@@ -123,24 +128,41 @@ class Consumer:
             self._trim()
         try:
             messages = self._reader.poll(_WAIT_SECONDS)
-        except OffsetLostError:
-            self._extents = {}
+        except OffsetLostError as error:
+            self._extents, self._cut_at = {}, error.cut_at
             self._refresh()
             return
         while messages:
             messages = messages[self._commit(messages) :]
+        self._pass_holes()
+        self._reader.mirror(self._offsets)
+
+    def _pass_holes(self) -> None:
+        """Offsets that hold no message are progress too, or a partition's end is never reached."""
+        reached = {p: at for p, at in self._reader.tell().items() if at > self._offsets[p]}
+        if reached:
+            with self._writing() as db:
+                offsets.save(db, reached, self._extents)
+            with self._progress:
+                self._offsets.update(reached)
+                self._note_progress()
 
     def _refresh(self) -> None:
-        """Notice new partitions and recreated topics, and seek to what the store says."""
+        """Notice new partitions, recreated topics and lost offsets, and seek to what the store says."""
         as_of = time.monotonic()
         extents = self._reader.extents()
-        changed = _incarnations(extents) != _incarnations(self._extents)
+        changed = _incarnations(extents) != _incarnations(self._extents) or any(
+            not extent.start <= self._offsets[p] <= extent.end for p, extent in extents.items()
+        )
         resumed = self._offsets
         if changed:
             with self._writing() as db:
-                resumed = offsets.resume(db, extents)
+                resumed, gaps = offsets.resume(db, extents, self._cut_at)
+                record_gaps(db, gaps, datetime.now(UTC))
                 offsets.save(db, resumed, extents)
+            self._cut_at = {}
             self._reader.seek(resumed)
+            self._reader.mirror(resumed)
         with self._progress:
             self._extents, self._offsets, self._extents_as_of = extents, resumed, as_of
             self._last_extents = extents

@@ -1,15 +1,16 @@
 """How far the store has read. It is the only record of progress."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from duckdb import DuckDBPyConnection
 
+from stepwatch.consumer.gaps import Gap
 from stepwatch.topics.contract import Extent, Partition
 
-log = logging.getLogger(__name__)
+# Next offsets by topic, incarnation and partition.
+_Stored = dict[str, dict[str, dict[int, int]]]
 
-_READ = "SELECT topic, partition, incarnation, next_offset FROM internal.offsets"
+_READ = "SELECT topic, partition, incarnation, next_offset FROM internal.offsets ORDER BY rowid"
 _FORGET = """
     DELETE FROM internal.offsets
     WHERE (topic, partition, incarnation) IN
@@ -37,33 +38,41 @@ def find_needed(
     }
 
 
-def resume(db: DuckDBPyConnection, extents: Mapping[Partition, Extent]) -> dict[Partition, int]:
-    """Where to read each partition from. Reading again is safe, so doubt means the start."""
-    stored: dict[Partition, dict[str, int]] = {}
+def resume(
+    db: DuckDBPyConnection, extents: Mapping[Partition, Extent], cut_at: Mapping[Partition, int]
+) -> tuple[dict[Partition, int], list[Gap]]:
+    """Where to read each partition from, and what can no longer be read.
+
+    Reading again is safe, so doubt means the start.
+    """
+    stored: _Stored = {}
     for topic, number, incarnation, offset in db.execute(_READ).fetchall():
-        stored.setdefault(Partition(topic, number), {})[incarnation] = offset
+        # Taken out and put back, so that the incarnation that was read last comes last.
+        known = stored.setdefault(topic, {}).pop(incarnation, {})
+        stored[topic][incarnation] = known | {number: offset}
+    gaps = list(_find_recreated(stored, extents))
     offsets = {}
     for partition, extent in extents.items():
-        known = stored.get(partition, {})
-        if problem := _break_in(known, extent):
-            log.warning("%s, partition %d: %s; reading it from its start", *partition, problem)
-        offsets[partition] = (
-            extent.start if problem else known.get(extent.incarnation, extent.start)
-        )
-    return offsets
+        known = stored.get(partition.topic, {}).get(extent.incarnation, {})
+        needed = offsets[partition] = known.get(partition.number, 0)
+        end = min(extent.end, cut_at.get(partition, extent.end))
+        if needed > end:
+            gaps.append(Gap.truncated(partition, needed, end))
+            offsets[partition] = max(extent.start, end if partition in cut_at else 0)
+        elif needed < extent.start:
+            gaps.append(Gap.deleted(partition, needed, extent.start))
+            offsets[partition] = extent.start
+    return offsets, gaps
 
 
-def _break_in(known: Mapping[str, int], extent: Extent) -> str | None:
-    offset = known.get(extent.incarnation)
-    if offset is None:
-        transport = extent.incarnation.partition(":")[0]
-        if any(other.startswith(transport) for other in known):
-            return "this is a new topic under the old name, and what the old one still held is lost"
-    elif offset < extent.start:
-        return f"offsets {offset} to {extent.start - 1} were deleted before they were read"
-    elif offset > extent.end:
-        return f"it ends at offset {extent.end}, before the {offset} already read"
-    return None
+def _find_recreated(stored: _Stored, extents: Mapping[Partition, Extent]) -> Iterator[Gap]:
+    """By the old topic's partitions, which the new one need not have."""
+    for topic, incarnation in {p.topic: e.incarnation for p, e in extents.items()}.items():
+        transport = incarnation.partition(":")[0]
+        earlier = [other for other in stored.get(topic, {}) if other.startswith(transport)]
+        if earlier and incarnation not in earlier:
+            for number, offset in sorted(stored[topic][earlier[-1]].items()):
+                yield Gap.recreated(Partition(topic, number), offset)
 
 
 def save(

@@ -40,6 +40,7 @@ class Publisher(Protocol):
 
         Safe to call from several threads. One worker's envelopes on one topic keep their order.
         After `UnavailableError` any of them may have arrived: send them all again.
+        `BadInputError` means that a topic will never take one of them; others may have arrived.
         """
 
     def close(self) -> None: ...
@@ -48,8 +49,17 @@ class Publisher(Protocol):
 class Reader(Protocol):
     """Reads all the topics of one prefix, from one thread. It remembers no progress of its own."""
 
+    def claim(self, store: str) -> None:
+        """Say which store is read into. Raises `StepwatchError` if another live one has its place.
+
+        The caller holds that store's lock. It may block for a few seconds after a crash.
+        """
+
     def extents(self) -> dict[Partition, Extent]:
-        """Ask the transport what it holds now, making missing topics. Raises `UnavailableError`."""
+        """Ask the transport what it holds now, making missing topics. Raises `UnavailableError`.
+
+        After that error from any method, or a change of incarnation, seek before polling.
+        """
 
     def seek(self, offsets: Mapping[Partition, int]) -> None:
         """Read these partitions, each from its offset, and no others."""
@@ -60,6 +70,17 @@ class Reader(Protocol):
         Raises `OffsetLostError` when an offset is no longer on its topic, and never skips.
         """
 
+    def tell(self) -> dict[Partition, int]:
+        """Where the next poll starts. That can be past the last message, since transaction
+        markers, aborted messages and holes take up offsets too.
+        """
+
+    def mirror(self, offsets: Mapping[Partition, int]) -> None:
+        """Show what is stored to outside tools, if that can be done. It never blocks.
+
+        Raises `StepwatchError` only if the claim has turned out to be another live store's.
+        """
+
     def trim(self, offsets: Mapping[Partition, int]) -> None:
         """What lies before these offsets is stored, and may go. Kafka keeps its own retention."""
 
@@ -68,6 +89,11 @@ class Reader(Protocol):
 
 class OffsetLostError(Exception):
     """Ask for the extents again, and seek."""
+
+    def __init__(self, cut_at: Mapping[Partition, int] | None = None) -> None:
+        super().__init__()
+        self.cut_at = cut_at or {}
+        """Where logs were cut back to. They may have grown again, which extents would not show."""
 
 
 def topic_names(prefix: str) -> dict[Topic, str]:

@@ -122,6 +122,9 @@ class EmbeddedReader(_File):
         super().__init__(folder, prefix)
         self._offsets: dict[Partition, int] = {}
 
+    def claim(self, store: str) -> None:
+        """The topics lie in the store's own folder, whose lock already keeps others out."""
+
     def extents(self) -> dict[Partition, Extent]:
         with self._explained():
             return {
@@ -141,6 +144,12 @@ class EmbeddedReader(_File):
                 return messages
             time.sleep(_IDLE_SECONDS)
 
+    def tell(self) -> dict[Partition, int]:
+        return dict(self._offsets)
+
+    def mirror(self, offsets: Mapping[Partition, int]) -> None:
+        """No outside tool reads these topics."""
+
     def trim(self, offsets: Mapping[Partition, int]) -> None:
         """In short transactions, since publishers wait for each."""
         for partition, extent in self.extents().items():
@@ -158,7 +167,7 @@ class EmbeddedReader(_File):
         with closing(self._db.execute(_READ, arguments)) as rows:
             for offset, value in rows:
                 if offset != self._offsets[partition]:
-                    raise OffsetLostError(partition)
+                    raise OffsetLostError
                 messages.append(Message(Position(partition, offset), value))
                 self._offsets[partition] += 1
                 size += len(value)

@@ -1,14 +1,21 @@
-"""Topics for a fleet, through kafka-python."""
+"""Topics for a fleet, through kafka-python.
 
-import logging
+Both ends connect when they are made, so that a wrong setting is told at once. After any failure
+they drop their connections and make new ones: a client that has seen an outage or a recreated
+topic may hold stale leaders, epochs and sequence numbers.
+"""
+
+import threading
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
-from kafka.errors import KafkaError, OffsetOutOfRangeError, TopicAlreadyExistsError
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 
 from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.topics.cluster import CONNECT_MS, REQUEST_MS, Cluster
 from stepwatch.topics.contract import (
     Extent,
     Message,
@@ -17,144 +24,232 @@ from stepwatch.topics.contract import (
     Position,
     topic_names,
 )
+from stepwatch.topics.group import Group
+from stepwatch.topics.provision import MESSAGE_BYTES, find_topics, warn_of_settings
+from stepwatch.topics.transport import KafkaOptions
 from stepwatch.wire.envelope import split
-from stepwatch.wire.v1.envelope_pb2 import Envelope
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS, Envelope
 
-_PARTITIONS = 4
-_CONNECT_MS = 5_000
-_REQUEST_MS = 10_000
 _DELIVERY_MS = 15_000
+# How soon a publisher uses partitions that were added.
+_METADATA_MS = 30_000
+_TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
-# kafka-python logs every failed attempt. We report the outcome once, as an error of our own.
-logging.getLogger("kafka").addHandler(logging.NullHandler())
 
-
-class _Cluster:
-    def __init__(self, brokers: str, prefix: str) -> None:
-        self._brokers = brokers
+class KafkaPublisher:
+    def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
+        self._cluster = Cluster(brokers, options)
+        self._prefix = prefix
         self._names = topic_names(prefix)
-        servers = [server.strip() for server in brokers.split(",") if server.strip()]
-        if not servers or not all(s.rpartition(":")[2].isdecimal() for s in servers):
-            raise BadInputError(f"Kafka's brokers must be HOST:PORT,... and not {brokers!r}")
-        self._options = {
-            "bootstrap_servers": servers,
-            "client_id": "stepwatch",
-            "bootstrap_timeout_ms": _CONNECT_MS,
-            "request_timeout_ms": _REQUEST_MS,
-            "reconnect_backoff_max_ms": 1_000,
-        }
+        self._lock = threading.Lock()
+        self._users: Counter[KafkaProducer] = Counter()
+        self._failure: tuple[float, UnavailableError] | None = None
+        self._closed = False
+        self._producer: KafkaProducer | None = self._connect()
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (KafkaError, OSError) as error:
-            raise UnavailableError(f"cannot reach Kafka at {self._brokers}: {error}") from error
-
-    def _describe_topics(self, admin: KafkaAdminClient) -> list[dict[str, Any]]:
-        names = list(self._names.values())
-        topics: list[dict[str, Any]] = admin.describe_topics(names)
-        missing = [topic["name"] for topic in topics if topic["error_code"]]
-        if not missing:
-            return topics
-        for name in missing:
-            with suppress(TopicAlreadyExistsError):
-                admin.create_topics({name: {"num_partitions": _PARTITIONS}})
-        admin.wait_for_topics(missing, timeout_ms=_REQUEST_MS)
-        return list(admin.describe_topics(names))
-
-
-class KafkaPublisher(_Cluster):
-    def __init__(self, brokers: str, prefix: str) -> None:
-        super().__init__(brokers, prefix)
-        with self._explained():
-            admin = KafkaAdminClient(**self._options)
-            try:
-                self._describe_topics(admin)
-            finally:
-                admin.close()
-            self._producer = KafkaProducer(
-                **self._options,
-                acks="all",
-                allow_auto_create_topics=False,
-                batch_size=256 << 10,
-                delivery_timeout_ms=_DELIVERY_MS,
-                max_block_ms=_CONNECT_MS,
-            )
+    def _connect(self) -> KafkaProducer:
+        with closing(self._cluster.connect(KafkaAdminClient)) as admin, self._cluster.explained():
+            find_topics(self._cluster, admin, list(self._names.values()))
+        producer = self._cluster.connect(
+            KafkaProducer,
+            acks="all",
+            allow_auto_create_topics=False,
+            batch_size=256 << 10,
+            delivery_timeout_ms=_DELIVERY_MS,
+            max_block_ms=CONNECT_MS,
+            metadata_max_age_ms=_METADATA_MS,
+        )
         # Its exit hook would run before the client's, and close it under the job's last steps.
-        self._producer._unregister_cleanup()
+        producer._unregister_cleanup()
+        return producer
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
         # The producer's own buffer has no bound. Waiting for every message here gives it one.
-        with self._explained():
-            sent = [self._send(envelope) for envelope in envelopes]
+        action = f"write to the topics {self._prefix}.*"
+        with self._borrow() as producer, self._cluster.explained(action):
+            sent = []
+            for envelope in envelopes:
+                name = self._names[envelope.topic]
+                key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
+                with _refusing_large(name):
+                    sent.append((name, [producer.send(name, v, key) for v in split(envelope)]))
             positions = []
-            for parts in sent:
-                acknowledged = [part.get(_DELIVERY_MS / 1000 + 5) for part in parts]
-                last = acknowledged[-1]
+            for name, parts in sent:
+                with _refusing_large(name):
+                    last = [part.get(_DELIVERY_MS / 1000 + 5) for part in parts][-1]
                 positions.append(Position(Partition(last.topic, last.partition), last.offset))
             return positions
 
-    def _send(self, envelope: Envelope) -> list[Any]:
-        key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
-        name = self._names[envelope.topic]
-        return [self._producer.send(name, value, key) for value in split(envelope)]
+    @contextmanager
+    def _borrow(self) -> Iterator[KafkaProducer]:
+        """A producer that fails is lent no more, and its last user closes it."""
+        asked_at = time.monotonic()
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the publisher is closed")
+            if self._producer is None:
+                # Threads that waited for one failed attempt do not each make another.
+                if self._failure and self._failure[0] > asked_at:
+                    raise type(self._failure[1])(str(self._failure[1]))
+                try:
+                    self._producer = self._connect()
+                except UnavailableError as error:
+                    self._failure = time.monotonic(), error
+                    raise
+            producer = self._producer
+            self._users[producer] += 1
+        failed = True
+        try:
+            yield producer
+            failed = False
+        finally:
+            with self._lock:
+                if failed and self._producer is producer:
+                    self._producer = None
+                self._users -= Counter([producer])
+                is_done = producer is not self._producer and not self._users[producer]
+            if is_done:
+                _close_producer(producer)
 
     def close(self) -> None:
-        with suppress(KafkaError):
-            self._producer.close(timeout=1)
+        self._closed = True
+        if producer := self._producer:
+            _close_producer(producer)
 
 
-class KafkaReader(_Cluster):
-    def __init__(self, brokers: str, prefix: str) -> None:
-        super().__init__(brokers, prefix)
-        with self._explained():
-            self._admin = KafkaAdminClient(**self._options)
-            self._consumer = KafkaConsumer(
-                **self._options,
-                allow_auto_create_topics=False,
-                auto_offset_reset="none",
-                enable_auto_commit=False,
-                fetch_max_wait_ms=100,
-                max_partition_fetch_bytes=2 << 20,
-                max_poll_records=20_000,
-            )
+@contextmanager
+def _refusing_large(topic: str) -> Iterator[None]:
+    try:
+        yield
+    except _TOO_LARGE as error:
+        raise BadInputError(
+            f"a message is too large for the topic {topic}: "
+            f"its max.message.bytes must be {MESSAGE_BYTES} or more"
+        ) from error
+
+
+def _close_producer(producer: KafkaProducer) -> None:
+    try:
+        producer.close(timeout=1)
+    except errors.KafkaError:
+        # It could not flush, and would stay open.
+        producer._sender.force_close()
+
+
+class KafkaReader:
+    def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
+        self._cluster = Cluster(brokers, options)
+        self._prefix = prefix
+        self._names = list(topic_names(prefix).values())
+        self._topic_ids: dict[str, str] = {}
+        self._group: Group | None = None
+        self._consumer: Any = None
+        self._admin: Any = self._cluster.connect(KafkaAdminClient)
+
+    def claim(self, store: str) -> None:
+        if self._group is None:
+            name = self._cluster.options.group or self._prefix
+            marked = Partition(topic_names(self._prefix)[TOPIC_STEPS], 0)
+            self._group = Group(self._cluster, name, marked, store)
+        self._group.claim()
 
     def extents(self) -> dict[Partition, Extent]:
-        with self._explained():
-            incarnations = {
-                TopicPartition(topic["name"], partition["partition_index"]): topic["topic_id"]
-                for topic in self._describe_topics(self._admin)
+        with self._connected():
+            try:
+                topics = find_topics(self._cluster, self._admin, self._names)
+            except errors.RetriableError:
+                # The broker that it chose may be the only one that is down.
+                self._admin.close()
+                self._admin = self._cluster.connect(KafkaAdminClient)
+                topics = find_topics(self._cluster, self._admin, self._names)
+            topic_ids = {topic["name"]: topic["topic_id"] for topic in topics}
+            if topic_ids != self._topic_ids:
+                warn_of_settings(self._admin, self._names)
+                self._close_consumer()
+                self._topic_ids = topic_ids
+            self._consumer = self._consumer or self._connect_consumer()
+            keys = [
+                TopicPartition(topic["name"], partition["partition_index"])
+                for topic in topics
                 for partition in topic["partitions"]
-            }
-            starts = self._consumer.beginning_offsets(list(incarnations), _REQUEST_MS)
-            ends = self._consumer.end_offsets(list(incarnations), _REQUEST_MS)
+            ]
+            starts = self._consumer.beginning_offsets(keys, REQUEST_MS)
+            ends = self._consumer.end_offsets(keys, REQUEST_MS)
         return {
-            Partition(*key): Extent(f"kafka:{topic_id}", starts[key], ends[key])
-            for key, topic_id in incarnations.items()
+            Partition(*key): Extent(f"kafka:{topic_ids[key.topic]}", starts[key], ends[key])
+            for key in keys
         }
 
+    def _connect_consumer(self) -> KafkaConsumer:
+        return self._cluster.connect(
+            KafkaConsumer,
+            allow_auto_create_topics=False,
+            auto_offset_reset="none",
+            enable_auto_commit=False,
+            fetch_max_wait_ms=100,
+            isolation_level="read_committed",
+            max_partition_fetch_bytes=2 << 20,
+            max_poll_records=20_000,
+        )
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            self._admin = self._admin or self._cluster.connect(KafkaAdminClient)
+            with self._cluster.explained(f"read the topics {self._prefix}.*"):
+                yield
+        except UnavailableError:
+            self._disconnect()
+            raise
+
     def seek(self, offsets: Mapping[Partition, int]) -> None:
+        self._consumer = self._consumer or self._connect_consumer()
         self._consumer.assign([TopicPartition(*partition) for partition in offsets])
         for partition, offset in offsets.items():
             self._consumer.seek(TopicPartition(*partition), offset)
 
     def poll(self, wait_seconds: float) -> list[Message]:
-        with self._explained():
+        with self._connected():
             try:
                 fetched = self._consumer.poll(timeout_ms=wait_seconds * 1000)
-            except OffsetOutOfRangeError as error:
-                raise OffsetLostError(str(error)) from error
+            except errors.LogTruncationError as error:
+                cuts = error.divergent_offsets.items()
+                raise OffsetLostError(
+                    {Partition(*key): at.offset if at else 0 for key, at in cuts}
+                ) from error
+            except errors.OffsetOutOfRangeError as error:
+                raise OffsetLostError from error
         messages = []
         for key, records in fetched.items():
             partition = Partition(*key)
             messages += [Message(Position(partition, r.offset), r.value or b"") for r in records]
         return messages
 
+    def tell(self) -> dict[Partition, int]:
+        # The public `position` may wait on the network.
+        states = self._consumer._subscription.assignment.items()
+        return {Partition(*key): state.position.offset for key, state in states if state.position}
+
+    def mirror(self, offsets: Mapping[Partition, int]) -> None:
+        if self._group:
+            self._group.mirror(offsets)
+
     def trim(self, offsets: Mapping[Partition, int]) -> None:
         pass
 
+    def _close_consumer(self) -> None:
+        if self._consumer:
+            with suppress(errors.KafkaError):
+                self._consumer.close(autocommit=False, timeout_ms=1000)
+        self._consumer = None
+
+    def _disconnect(self) -> None:
+        self._close_consumer()
+        if self._admin:
+            self._admin.close()
+        self._admin = None
+
     def close(self) -> None:
-        with suppress(KafkaError):
-            self._consumer.close(autocommit=False, timeout_ms=1000)
-        self._admin.close()
+        if self._group:
+            self._group.close()
+        self._disconnect()

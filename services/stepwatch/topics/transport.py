@@ -101,11 +101,11 @@ class Transport:
             return EmbeddedPublisher(self.data, self.prefix)
         from stepwatch.topics.kafka import KafkaPublisher
 
-        return KafkaPublisher(self.kafka, self.prefix)
+        return KafkaPublisher(self.kafka, self.prefix, self.options)
 
     def reader(self) -> Reader:
         if self.kafka is None:
             return EmbeddedReader(self.data, self.prefix)
         from stepwatch.topics.kafka import KafkaReader
 
-        return KafkaReader(self.kafka, self.prefix)
+        return KafkaReader(self.kafka, self.prefix, self.options)

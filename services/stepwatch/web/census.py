@@ -23,6 +23,9 @@ _TOTALS = """
         (SELECT coalesce(sum(count), 0) FROM drops
          WHERE reported_at BETWEEN $now - INTERVAL 15 MINUTE AND $now + INTERVAL 2 MINUTE
         ) AS recent_drops,
+        (SELECT count(*) FROM gaps) AS gaps,
+        (SELECT count(*) FROM gaps WHERE noticed_at > $now - INTERVAL 15 MINUTE) AS recent_gaps,
+        (SELECT coalesce(sum(count), 0) FROM gaps) AS gap_messages,
         (SELECT coalesce(sum(size_bytes), 0) FROM internal.archive_files) AS archive_bytes,
         count(*) FILTER (state = 'queued') AS notifications_queued,
         count(*) FILTER (state = 'queued' AND attempts > 0) AS notifications_retrying,
@@ -68,6 +71,9 @@ class Totals:
     dead_letters: int
     recent_dead_letters: int
     recent_drops: int
+    gaps: int
+    recent_gaps: int
+    gap_messages: int
     archive_bytes: int
     notifications_queued: int
     notifications_retrying: int

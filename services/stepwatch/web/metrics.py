@@ -28,6 +28,9 @@ METRICS: dict[str, tuple[str, ...]] = {
     "dead_letters": ("Refused messages that the store keeps.",),
     "recent_dead_letters": ("Messages refused in the last 15 minutes.",),
     "recent_drops": ("Records that producers reported dropping in the last 15 minutes.",),
+    "gaps": ("Stretches of the topics that were gone before they were read.",),
+    "recent_gaps": ("Gaps found in the last 15 minutes.",),
+    "gap_messages": ("Messages missing in the gaps whose size is known.",),
     "notifications_queued": ("Messages waiting to be delivered.",),
     "notifications_retrying": ("Waiting messages that have failed at least once.",),
     "notifications_failed": ("Messages of the last week that were given up on.",),
@@ -89,6 +92,9 @@ def _of_store(census: Census) -> Iterator[Reading]:
     yield Reading("dead_letters", totals.dead_letters)
     yield Reading("recent_dead_letters", totals.recent_dead_letters)
     yield Reading("recent_drops", totals.recent_drops)
+    yield Reading("gaps", totals.gaps)
+    yield Reading("recent_gaps", totals.recent_gaps)
+    yield Reading("gap_messages", totals.gap_messages)
     yield Reading("notifications_queued", totals.notifications_queued)
     yield Reading("notifications_retrying", totals.notifications_retrying)
     yield Reading("notifications_failed", totals.notifications_failed)

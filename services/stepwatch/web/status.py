@@ -86,6 +86,8 @@ def _in_store(totals: Totals) -> Iterator[str]:
         yield f"{count:,} dead letter(s) in the last 15 minutes: see the dead_letters table"
     if count := totals.recent_drops:
         yield f"{count:,} record(s) dropped in the last 15 minutes: see the drops table"
+    if count := totals.recent_gaps:
+        yield f"{count:,} gap(s) found in the topics in the last 15 minutes: see the gaps table"
     if count := totals.notifications_retrying:
         yield f"{count:,} notification(s) cannot be delivered: see the notifications table"
 
