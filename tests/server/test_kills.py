@@ -1,3 +1,5 @@
+"""Kills in quick succession on the embedded topics. Kafka's faults are in tests/faults."""
+
 import random
 import threading
 import time
@@ -39,15 +41,15 @@ def count_steps(consumer):
     return consumer.rows("SELECT count(*) AS n FROM steps")[0]["n"]
 
 
-def test_sigkill_at_random_moments_loses_and_repeats_nothing(any_site):
+def test_sigkill_at_random_moments_loses_and_repeats_nothing(site):
     noise, stop = random.Random(8), threading.Event()
     eager = {"STEPWATCH_ROLLUP_SECONDS": "0.1"}
     seen = {0}
     with ThreadPoolExecutor(1) as pool:
-        publishing = pool.submit(publish_until, stop, any_site.transport)
+        publishing = pool.submit(publish_until, stop, site.transport)
         try:
             for _ in range(KILLS):
-                consumer = any_site.start("consumer", env=eager)
+                consumer = site.start("consumer", env=eager)
                 if noise.random() < 0.7:
                     wait_until(lambda: count_steps(consumer) not in seen)  # noqa: B023
                     seen.add(count_steps(consumer))
@@ -59,9 +61,9 @@ def test_sigkill_at_random_moments_loses_and_repeats_nothing(any_site):
         rounds = publishing.result()
     assert len(seen) > 2, "the kills must fall among the commits"
 
-    any_site.run("consumer", "--drain")
+    site.run("consumer", "--drain")
     # Repeated steps would be merged away, but nothing would hide a repeated dead letter.
-    assert any_site.sql(
+    assert site.sql(
         """SELECT (SELECT [count(*), count(DISTINCT step), count_if(traced)] FROM steps) AS steps,
                   (SELECT count(*) FROM node_stats) AS nodes,
                   (SELECT count(*) FROM dead_letters) AS dead,

@@ -42,6 +42,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+def is_conflict(error: UnavailableError) -> bool:
+    """Whether a transaction only lost to another, and so stored nothing and harmed nothing."""
+    cause = error.__cause__
+    return isinstance(cause, duckdb.TransactionException) and "conflict" in str(cause).lower()
+
+
 class Store:
     """The caller holds the folder's lock (see `folder.py`).
 
@@ -53,6 +59,8 @@ class Store:
         self._forget_missing = forget_missing
         self._path = folder / FILE_NAME
         self._memory_mb = memory_mb
+        # Held around a transaction that rewrites rollups. Of two at once, one would be aborted.
+        self.rollup_lock = threading.Lock()
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
