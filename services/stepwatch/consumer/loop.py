@@ -148,7 +148,7 @@ class Consumer:
                 self._note_progress()
 
     def _refresh(self) -> None:
-        """Notice new partitions, recreated topics and lost offsets, and seek to what the store says."""
+        """Notice new partitions, new topics and lost offsets, and seek to what the store says."""
         as_of = time.monotonic()
         extents = self._reader.extents()
         changed = _incarnations(extents) != _incarnations(self._extents) or any(

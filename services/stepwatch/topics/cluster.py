@@ -16,6 +16,7 @@ from stepwatch.topics.transport import KafkaOptions
 CONNECT_MS = 5_000
 REQUEST_MS = 10_000
 _PROBE_SECONDS = 1
+_LOGIN_ERRORS = (errors.SaslAuthenticationFailedError, errors.UnsupportedSaslMechanismError)
 
 # kafka-python logs every failed attempt. We report the outcome once, as an error of our own.
 logging.getLogger("kafka").addHandler(logging.NullHandler())
@@ -48,6 +49,7 @@ class Cluster:
 
         def make_network(**settings: object) -> Any:
             networks.append(KafkaNetClient(**settings))
+            _fail_on_refused_login(networks[-1]._manager)
             return networks[-1]
 
         with self.explained():
@@ -113,6 +115,27 @@ class Cluster:
         return UnavailableError(f"cannot reach Kafka at {self.brokers}: {reason}")
 
 
+def _fail_on_refused_login(manager: Any) -> None:
+    """Left alone, bootstrap tries a wrong password again and again, and reports a time-out."""
+    get_connection = manager.get_connection
+    refusals: list[Exception] = []
+
+    def note(error: Exception) -> None:
+        if isinstance(error, _LOGIN_ERRORS):
+            refusals.append(error)
+
+    def get_watched_connection(*arguments: object, **options: object) -> Any:
+        if manager.bootstrapped:
+            return get_connection(*arguments, **options)
+        if refusals:
+            raise refusals[0]
+        connection = get_connection(*arguments, **options)
+        connection.init_future.add_errback(note)
+        return connection
+
+    manager.get_connection = get_watched_connection
+
+
 def _has_port(server: str) -> bool:
     port = server.rpartition(":")[2]
     return ":" in server and port.isdecimal() and int(port) < 1 << 16
@@ -135,6 +158,15 @@ def _make_tls(options: KafkaOptions) -> ssl.SSLContext:
     return context
 
 
+class _Password(str):
+    """kafka-python logs its whole configuration at DEBUG."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
 def _make_login(options: KafkaOptions) -> dict[str, str]:
     if not options.security.startswith("SASL"):
         return {}
@@ -148,7 +180,7 @@ def _make_login(options: KafkaOptions) -> dict[str, str]:
     return {
         "sasl_mechanism": options.mechanism,
         "sasl_plain_username": options.username,
-        "sasl_plain_password": options.password,
+        "sasl_plain_password": _Password(options.password),
     }
 
 

@@ -8,7 +8,7 @@ topic may hold stale leaders, epochs and sequence numbers.
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -33,6 +33,7 @@ from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS, Envelope
 _DELIVERY_MS = 15_000
 # How soon a publisher uses partitions that were added.
 _METADATA_MS = 30_000
+_LEADER_SECONDS = 0.1
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
 
@@ -136,6 +137,18 @@ def _close_producer(producer: KafkaProducer) -> None:
         producer._sender.force_close()
 
 
+def _list_offsets(ask: Callable[..., Any], keys: list[TopicPartition]) -> dict[TopicPartition, int]:
+    deadline = time.monotonic() + REQUEST_MS / 1000
+    while True:
+        try:
+            return dict(ask(keys, REQUEST_MS))
+        except KeyError as error:
+            # That is how kafka-python says it knows no leader. It has asked for metadata by now.
+            if time.monotonic() > deadline:
+                raise errors.LeaderNotAvailableError(str(error)) from error
+            time.sleep(_LEADER_SECONDS)
+
+
 class KafkaReader:
     def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
         self._cluster = Cluster(brokers, options)
@@ -173,8 +186,8 @@ class KafkaReader:
                 for topic in topics
                 for partition in topic["partitions"]
             ]
-            starts = self._consumer.beginning_offsets(keys, REQUEST_MS)
-            ends = self._consumer.end_offsets(keys, REQUEST_MS)
+            starts = _list_offsets(self._consumer.beginning_offsets, keys)
+            ends = _list_offsets(self._consumer.end_offsets, keys)
         return {
             Partition(*key): Extent(f"kafka:{topic_ids[key.topic]}", starts[key], ends[key])
             for key in keys
