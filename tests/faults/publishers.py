@@ -54,7 +54,7 @@ class Publishers:
                 self._busy.add(worker)
             for parcel in workload.next_round(job):
                 self._ledger.acknowledge(parcel, self._deliver(parcel, routes))
-                if not parcel.is_bad and noise.random() < REPEAT_SHARE:
+                if not parcel.is_bad and (noise.random() < REPEAT_SHARE or parcel.in_parts):
                     self._deliver(parcel, routes)
                     self._ledger.note_repeat()
             with self._lock:
