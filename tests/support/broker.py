@@ -39,23 +39,29 @@ def fetch_jars():
 
 
 class Broker:
-    def __init__(self, folder):
+    def __init__(self, folder, more_listeners=(), more_settings="", format_flags=()):
         self._java = [find_java(), *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
         self._port, controller = free_port(), free_port()
         self.address = f"127.0.0.1:{self._port}"
+        listeners = [f"PLAINTEXT://{self.address}", f"CONTROLLER://127.0.0.1:{controller}"]
         self._log = folder / "broker.log"
         self._settings = folder / "server.properties"
         self._settings.write_text(
             "process.roles=broker,controller\n"
             "node.id=1\n"
             f"controller.quorum.voters=1@127.0.0.1:{controller}\n"
-            f"listeners=PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller}\n"
+            f"listeners={','.join([*listeners, *more_listeners])}\n"
             "controller.listener.names=CONTROLLER\n"
             "offsets.topic.replication.factor=1\n"
+            "offsets.topic.num.partitions=1\n"
+            "transaction.state.log.replication.factor=1\n"
+            "transaction.state.log.min.isr=1\n"
+            "transaction.state.log.num.partitions=1\n"
             f"log.dirs={folder / 'logs'}\n"
+            f"{more_settings}"
         )
         cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}"]
+        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", *format_flags]
         subprocess.run([*self._java, *tool, "-c", self._settings], check=True, capture_output=True)
 
     def start(self):
