@@ -13,6 +13,7 @@ from stepwatch.gateway.intake import intake_routes
 from stepwatch.gateway.tokens import Tokens
 from stepwatch.server.http import local_url, make_app, serving
 from stepwatch.server.progress import progress_routes
+from stepwatch.server.replaying import replay_routes
 from stepwatch.server.schedule import Schedule
 from stepwatch.server.scraping import make_registry, metrics_routes
 from stepwatch.server.upkeep import upkeep_routes
@@ -73,6 +74,7 @@ def run_consumer(
             alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule),
             upkeep_routes(store, schedule),
+            replay_routes(store, publisher),
             dashboard_routes(
                 Pages(store, limits, report_ingest, tokens if tokens.required else None)
             ),
