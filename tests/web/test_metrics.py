@@ -135,7 +135,7 @@ def test_late_ingest_and_a_hung_job_are_problems(pipeline):
 def test_failures_of_a_scheduled_job_stay_counted_after_it_recovers(pipeline, monkeypatch):
     faults = [UnavailableError("disk full")] * 2
 
-    def refresh(store):
+    def refresh(store, now):
         if faults:
             raise faults.pop()
 
