@@ -23,7 +23,7 @@ from stepwatch.alerts.growth.tracker import GrowthTracker
 RECORDINGS = Path(__file__).parent.parent / "tests" / "data" / "series"
 # A straight rise for 200 steps, which nothing can tell from a leak while it lasts.
 MAY_FIRE_AND_RESOLVE = "healthy_bounded_cache_linear"
-FIRST_SEED = 5_000_000
+FIRST_SEED = 4_000_000
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def test_harmless_pattern_never_fires(pattern):
 @pytest.mark.parametrize("under", [None, *PATTERNS[:5]])
 @pytest.mark.parametrize("leak", LEAKS)
 def test_leak_fires_once_with_its_rate(leak, under, request):
-    if under == "sawtooth" and leak in ("steady", "late"):
+    if under == "sawtooth" and leak == "steady":
         reason = "a known miss: 6% under noisy teeth that are 116 steps long and taller than it"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     run = make_run(np.random.default_rng(1), leak, [under] if under else [])

@@ -27,7 +27,9 @@ def _find_nested(message: Any) -> Mapping[int, Any]:
 @cache
 def _list_tag_bytes() -> bytes:
     """The bytes that an item of any list can start with, however its tag is spelled."""
-    seen, pending, found = set(), [Payload.DESCRIPTOR], set()
+    seen: set[Any] = set()
+    pending: list[Any] = [Payload.DESCRIPTOR]
+    found: set[int] = set()
     while pending:
         if (message := pending.pop()) not in seen:
             seen.add(message)

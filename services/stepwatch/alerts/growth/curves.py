@@ -64,9 +64,6 @@ _RISE_PER_TREND = 2 * _TREND[-1]
 _USABLE = [
     (count >= _LENGTHS + _WIDTHS - 1) & (_LENGTHS >= 4 * _WIDTHS) for count in range(DEPTH + 1)
 ]
-# Long buckets beat against teeth of about their length. So few of them are not trusted, where the
-# scale below shows the same stretch.
-_NOT_SEEN_FINER = (_LENGTHS > DEPTH // MERGED) | (_WIDTHS >= MERGED)
 
 
 def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
@@ -74,7 +71,7 @@ def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
     return max(LEAST_BYTES * min(1 + 40 * misfit, 4), LEAST_SHARE * size_bytes)
 
 
-def screen(buckets: Buckets, coarse: bool) -> list[tuple[Curve, int]]:
+def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
     """For each window over which some curve rises enough and nearly straight, the best curve."""
     count = len(buckets)
     if count < WINDOWS[0]:
@@ -96,7 +93,7 @@ def screen(buckets: Buckets, coarse: bool) -> list[tuple[Curve, int]]:
     curves -= latest
     trend = curves @ _TREND
     rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
-    rising &= _USABLE[count] & _NOT_SEEN_FINER if coarse else _USABLE[count]
+    rising &= _USABLE[count]
     if not rising.any():
         return []
     spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS

@@ -70,7 +70,7 @@ def search(history: History, scales: int, began: float, settled: float) -> Findi
     findings = [
         finding
         for scale in range(scales)
-        for curve, window in screen(history.scales[scale], coarse=scale > 1)
+        for curve, window in screen(history.scales[scale])
         if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
     ]
     confirmed = [finding for finding in findings if finding.strength >= 1]
