@@ -26,6 +26,14 @@ torch:
 	test -x .tools/torch/bin/torchrun || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
 		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard
 
+# For the tests of deploy/ and compose.yaml.
+deploy-tools:
+	test -x .tools/deploy/bin/kustomize || micromamba create -qy -p "$(CURDIR)/.tools/deploy" \
+		-c conda-forge docker-compose kustomize
+
+fuzz: uv
+	$(RUN) --group test python -m tests.fuzz.fuzz $(ARGS)
+
 lint: uv
 	$(RUN) --group lint ruff check
 	$(RUN) --group lint ruff format --check

@@ -4,13 +4,18 @@ import queue
 import signal
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 import stepwatch
+from stepwatch.errors import BadInputError
+from stepwatch.gateway.tfdbg.chunks import Budget
+from stepwatch.gateway.tfdbg.outbox import Outbox
 from stepwatch.wire import rpc
+from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.tfdbg_pb2 import Event
 from tests.support.broker import Broker
 from tests.support.debugging import Debugged, core_event, value_event, watch_options
@@ -183,3 +188,18 @@ def test_under_serve_the_listener_outlives_the_store(site, make_step):
         for child in children:
             child.resume()
     wait_until(lambda: server.rows("FROM debug_tensors"))
+
+
+def test_events_wait_for_a_topic_that_refuses_their_size():
+    refusals, published = [BadInputError("too large for the topic")], []
+
+    def publish(envelopes):
+        if refusals:
+            raise refusals.pop()
+        published.extend(envelopes)
+
+    outbox = Outbox(SimpleNamespace(publish=publish), Budget(1 << 20))
+    outbox.offer(Origin("job", "run"), lambda debug: debug.tensors.add(node="a"), 10)
+    wait_until(lambda: published)
+    outbox.close(5)
+    assert [envelope.job for envelope in published] == ["job"]

@@ -135,7 +135,8 @@ class Outbox:
         batch = [self._sealed[i] for i in range(min(len(self._sealed), _ENVELOPES_AT_ONCE))]
         try:
             self._publisher.publish([envelope for envelope, _ in batch])
-        except UnavailableError as error:
+        # A topic that refuses large messages has a wrong setting, so they wait for it to be fixed.
+        except (UnavailableError, BadInputError) as error:
             if self.problem is None:
                 log.error("debugger events are waiting in memory: %s", error)
             self.problem = str(error)

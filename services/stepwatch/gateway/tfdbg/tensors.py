@@ -115,7 +115,7 @@ def _from_strings(row: WatchedTensor, texts: list[bytes]) -> None:
 
 
 def _from_summary(row: WatchedTensor, summary: NDArray[Any]) -> None:
-    fields = summary.astype(np.float64).tolist()
+    fields = summary.real.astype(np.float64).tolist()
     ready, count, nans, below, _, _, _, above, low, high, mean, _, dtype, _, *sizes = fields
     row.dtype = _dtype_name(int(dtype))
     row.shape.SetInParent()
