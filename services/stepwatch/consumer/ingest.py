@@ -57,6 +57,8 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
             write_rows(db, rows)
         for item in good:
             received.add(item.envelope)
+            if len(item.messages) > 1:
+                parts.discard(db, item.envelope, len(item.messages))
         opened = [item for item in copies if item.envelope not in received]
     received.save()
     bury(db, refused, now)

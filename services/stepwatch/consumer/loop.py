@@ -17,7 +17,7 @@ from stepwatch.consumer.gaps import record_gaps
 from stepwatch.consumer.ingest import ingest
 from stepwatch.consumer.lost import mark_lost, note_progress
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.store.database import Store
+from stepwatch.store.database import Store, is_conflict
 from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
 
 log = logging.getLogger(__name__)
@@ -57,10 +57,14 @@ class Consumer:
             try:
                 self._advance()
             except UnavailableError as error:
+                self._extents = {}
+                if is_conflict(error):
+                    # Late data met a move to the archive, which is about to commit.
+                    stop.wait(_COMMIT_SECONDS)
+                    continue
                 if self.problem is None:
                     log.error("ingest has stopped, and will keep trying: %s", error)
                 self.problem = str(error)
-                self._extents = {}
                 stop.wait(_RETRY_SECONDS)
                 continue
             if self.problem is not None:
@@ -100,7 +104,7 @@ class Consumer:
         with self._progress:
             if not self._progress.wait_for(lambda: self._extents_as_of >= asked_at, seconds):
                 return False
-            ends = [Position(p, extent.end - 1) for p, extent in self._extents.items()]
+            ends = [Position(p, extent.end - 1) for p, extent in self._last_extents.items()]
         return self.wait_for(ends, asked_at + seconds - time.monotonic())
 
     def measure_lag(self) -> tuple[dict[str, int], float]:
@@ -200,8 +204,9 @@ class Consumer:
         try:
             with self._store.transaction() as db:
                 yield db
-        except UnavailableError:
-            self._store.reopen()
+        except UnavailableError as error:
+            if not is_conflict(error):
+                self._store.reopen()
             raise
 
 

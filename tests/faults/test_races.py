@@ -1,15 +1,22 @@
-"""Scheduled jobs that collide, or fail for a moment, must not leave the server unready."""
+"""Races that the fault suite meets by chance, each made certain."""
 
+import random
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from datetime import UTC, datetime
 
+from stepwatch.consumer import loop
+from stepwatch.consumer.ingest import ingest
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
 from stepwatch.store import retention
 from stepwatch.store.retention import Ages, Retention
-from tests.support.pipeline import make_step
+from stepwatch.wire.envelope import PART_BYTES, split
+from stepwatch.wire.v1.step_stats_pb2 import StepStats
+from tests.support.pipeline import make_step, seal_steps, seal_trace
 from tests.support.programs import wait_until
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
@@ -67,3 +74,35 @@ def test_failed_job_is_tried_again_long_before_its_interval(pipeline, monkeypatc
         wait_until(lambda: any(t.name == "retention" and t.succeeded_at for t in schedule.report()))
         assert not outages
         assert schedule.problem is None
+
+
+def test_copy_in_parts_that_straddles_two_batches_leaves_no_part_behind(pipeline):
+    label = random.Random(3).randbytes(PART_BYTES).hex()
+    stats = StepStats(dev_stats=[{"node_stats": [{"node_name": "big", "timeline_label": label}]}])
+    first, *rest = split(seal_trace(pipeline.sealer, stats))
+    for batch in ([first, *rest, first], rest):
+        pipeline.put_raw(*batch)
+        pipeline.drain()
+    assert pipeline.value("SELECT count(*) FROM node_stats") == 1
+    assert pipeline.value("SELECT count(*) FROM internal.parts") == 0
+
+
+def test_ingest_that_loses_to_another_writer_interrupts_no_query(pipeline, monkeypatch):
+    step, stop, attempts = make_step(), threading.Event(), []
+    pipeline.send_steps([step])
+    pipeline.publisher.publish([seal_steps(pipeline.sealer, [step, make_step(1)])])
+    monkeypatch.setattr(loop, "ingest", lambda *given: attempts.append(1) or ingest(*given))
+    monkeypatch.setattr(pipeline.store, "reopen", stop.set)
+    with closing(pipeline.transport.reader()) as reader, ThreadPoolExecutor(1) as pool:
+        consumer = loop.Consumer(reader, pipeline.store)
+        try:
+            with pipeline.store.transaction() as db:
+                db.execute("DELETE FROM internal.steps")
+                pool.submit(consumer.run, stop)
+                wait_until(lambda: len(attempts) > 1 or stop.is_set())
+                assert not stop.is_set(), "the store was reopened"
+                assert consumer.problem is None
+            assert consumer.catch_up(30)
+        finally:
+            stop.set()
+    assert pipeline.value("SELECT count(*) FROM steps") == 2
