@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 2
 SEED ?= 1
 COUNT ?= 200
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
@@ -9,13 +10,54 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test faults torch lint generate check-generated bench spark uv
+.PHONY: demo test faults fuzz torch deploy-tools lint generate check-generated bench spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
 
 test: uv
-	UV="$(UV)" $(RUN) --group test pytest $(ARGS)
+	$(RUN) --group test python -m compileall -q services
+	UV="$(UV)" $(RUN) --group test pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Needs Java 17 or later. The short form is part of `make test`.
+faults: uv
+	$(RUN) --group test python -m tests.faults --seed $(SEED) --count $(COUNT)
+
+# For the PyTorch tests. PyPI's build would bring several gigabytes of CUDA.
+torch:
+	test -x .tools/torch/bin/torchrun || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
+		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard
+
+# For the tests of deploy/ and compose.yaml.
+deploy-tools:
+	test -x .tools/deploy/bin/kustomize || micromamba create -qy -p "$(CURDIR)/.tools/deploy" \
+		-c conda-forge docker-compose kustomize
+
+fuzz: uv
+	$(RUN) --group test python -m tests.fuzz.fuzz $(ARGS)
+
+lint: uv
+	$(RUN) --group lint ruff check
+	$(RUN) --group lint ruff format --check
+	$(RUN) --group lint mypy
+	$(RUN) --group lint lint-imports --no-logo
+
+generate: uv
+	$(PROTOC) -I schemas --python_out=services --pyi_out=services $(PROTOS)
+	$(RUN) python scripts/write_reference.py
+
+check-generated: uv
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(PROTOC) -I schemas --python_out="$$fresh" --pyi_out="$$fresh" $(PROTOS) && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/stepwatch/wire/v1" services/stepwatch/wire/v1
+	$(RUN) python scripts/write_reference.py --check
+
+# All of them take over an hour. BENCH picks some. Each exits 1 on a miss, and the rest still run.
+BENCH ?= ingest queries fleet history archive dashboard alert_pass listener client large_trace growth
+bench: uv
+	@status=0; for name in $(BENCH); do \
+		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \
+	done; exit $$status
 
 # Needs Java 17 or later. The short form is part of `make test`.
 faults: uv

@@ -30,11 +30,13 @@ CREATE TABLE internal.nodes (
     node_name VARCHAR,
     timeline_label VARCHAR,
     thread_id UINTEGER,
-    all_start_micros BIGINT,
-    op_start_rel_micros BIGINT,
-    op_end_rel_micros BIGINT,
-    all_end_rel_micros BIGINT,
-    scheduled_micros BIGINT,
+    -- The microseconds nearly always follow from the nanoseconds. These hold the bits in which they
+    -- differ from that, so they are zero and take no space. Without nanoseconds, they are as sent.
+    all_start_micros_xor BIGINT,
+    op_start_rel_micros_xor BIGINT,
+    op_end_rel_micros_xor BIGINT,
+    all_end_rel_micros_xor BIGINT,
+    scheduled_micros_xor BIGINT,
     all_start_nanos BIGINT,
     op_start_rel_nanos BIGINT,
     op_end_rel_nanos BIGINT,

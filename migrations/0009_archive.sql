@@ -72,8 +72,27 @@ CREATE VIEW trace_devices AS
 SELECT * EXCLUDE (op_device)
 FROM (FROM internal.named_devices UNION ALL BY NAME FROM archive.devices);
 
+-- How many microsecond marks lie in a stretch of nanoseconds. It must match flatten/traces.py.
+CREATE MACRO internal.micros(start, nanos) AS
+greatest(nanos, 0) // 1000 + (greatest(start, 0) % 1000 + greatest(nanos, 0) % 1000) // 1000;
+
 CREATE VIEW node_stats AS
-SELECT * EXCLUDE (op_device, lane, op_node, op_type, allocated_bytes) FROM internal.all_nodes;
+SELECT job, run, worker, phase, step, step_id, started_at, device, thread_name, trace_id,
+       node_index, device_index, node_name, timeline_label, thread_id,
+       xor(all_start_micros_xor, internal.micros(0, all_start_nanos))
+           AS all_start_micros,
+       xor(op_start_rel_micros_xor, internal.micros(all_start_nanos, op_start_rel_nanos))
+           AS op_start_rel_micros,
+       xor(op_end_rel_micros_xor, internal.micros(all_start_nanos, op_end_rel_nanos))
+           AS op_end_rel_micros,
+       xor(all_end_rel_micros_xor, internal.micros(all_start_nanos, all_end_rel_nanos))
+           AS all_end_rel_micros,
+       xor(scheduled_micros_xor, internal.micros(0, scheduled_nanos))
+           AS scheduled_micros,
+       all_start_nanos, op_start_rel_nanos, op_end_rel_nanos, all_end_rel_nanos, scheduled_nanos,
+       temp_memory_size, persistent_memory_size, persistent_tensor_alloc_ids,
+       device_temp_memory_size, device_persistent_memory_size, device_persistent_tensor_alloc_ids
+FROM internal.all_nodes;
 
 -- Old files have microseconds alone, and one message can mix both.
 CREATE MACRO internal.nanoseconds(nanos, micros) AS
@@ -88,8 +107,8 @@ SELECT job, run, worker, phase, step, step_id, started_at,
        lane,
        coalesce(op_node, node_name) AS node,
        op_type,
-       nullif(internal.nanoseconds(all_start_nanos, all_start_micros), 0) AS start_ns,
-       internal.nanoseconds(all_end_rel_nanos, all_end_rel_micros) AS duration_ns,
+       nullif(internal.nanoseconds(all_start_nanos, all_start_micros_xor), 0) AS start_ns,
+       internal.nanoseconds(all_end_rel_nanos, all_end_rel_micros_xor) AS duration_ns,
        allocated_bytes,
        trace_id,
        node_index

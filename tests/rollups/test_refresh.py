@@ -1,7 +1,7 @@
 import math
 import random
 from collections import defaultdict
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from statistics import fmean
 
 import pytest
@@ -203,3 +203,14 @@ def test_times_scattered_over_centuries_hold_up_no_live_rollup(pipeline, monkeyp
     assert pipeline.tuples(rolled) == [("broken", 3000), ("job", 1)]
     assert len(slices) <= 3
     assert Retention(pipeline.store).run(Ages(0, 0), datetime(2100, 1, 1, tzinfo=UTC)) == {}
+
+
+def test_large_fleets_minute_is_rolled_up_once_it_is_over(pipeline, monkeypatch):
+    monkeypatch.setattr(refresh, "_MOST_OPEN_SERIES", 1)
+    for worker in "01":
+        pipeline.send_steps([make_step(0, 1), make_step(1, 61)], Origin("job", "run", worker))
+    start = datetime.fromtimestamp(START_MICROS / 1e6, UTC)
+    for seconds, minutes in ((30, 0), (62, 0), (66, 1), (126, 2)):
+        refresh_rollups(pipeline.store, start + timedelta(seconds=seconds))
+        ends = "SELECT count(*) FROM rollup_jobs WHERE window_minutes = 1 AND window_end <= $now"
+        assert pipeline.value(ends, now=start + timedelta(seconds=seconds + 5)) == minutes

@@ -18,8 +18,10 @@ from stepwatch.topics.contract import Message
 from stepwatch.wire import envelope as wire
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
-# Of decompressed payloads. Flattening needs about five times as much memory.
-BATCH_BYTES = 32 << 20
+# Of decompressed payloads. Flattening needs about five times as much memory. DuckDB writes a whole
+# row group straight to its file, at a third of the cost of going through its log, so a full batch
+# is about two of those.
+BATCH_BYTES = 72 << 20
 
 Refusals = list[tuple[Message, str]]
 
@@ -39,7 +41,7 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
     refused: Refusals = []
     size = weight = count = 0
     for message, envelope in zip(messages, parsed, strict=True):
-        if size >= BATCH_BYTES or weight >= MOST_ITEMS // 2:
+        if size >= BATCH_BYTES or weight >= 2 * MOST_ITEMS:
             break
         count += 1
         if isinstance(envelope, BadInputError):

@@ -27,6 +27,10 @@ _REFRESH_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 # A commit costs about the same for one message as for a thousand, so a trickle is gathered.
 _COMMIT_SECONDS = 0.2
+# Compressed, as on the topics. A poll this large suggests that more is waiting.
+_BACKLOG_BYTES = 1 << 20
+_GATHER_BYTES = 10 << 20
+_GATHER_MESSAGES = 20_000
 
 
 class Consumer:
@@ -131,7 +135,7 @@ class Consumer:
             self._refresh()
             self._trim()
         try:
-            messages = self._reader.poll(_WAIT_SECONDS)
+            messages = self._gather()
         except OffsetLostError as error:
             self._extents, self._cut_at = {}, error.cut_at
             self._refresh()
@@ -140,6 +144,18 @@ class Consumer:
             messages = messages[self._commit(messages) :]
         self._pass_holes()
         self._reader.mirror(self._offsets)
+
+    def _gather(self) -> list[Message]:
+        """A backlog of traces is taken in large batches, which cost far less for each node."""
+        polled = self._reader.poll(_WAIT_SECONDS)
+        messages, size = list(polled), 0
+        while (added := sum(len(message.value) for message in polled)) >= _BACKLOG_BYTES:
+            size += added
+            if size >= _GATHER_BYTES or len(messages) >= _GATHER_MESSAGES:
+                break
+            polled = self._reader.poll(0)
+            messages += polled
+        return messages
 
     def _pass_holes(self) -> None:
         """Offsets that hold no message are progress too, or a partition's end is never reached."""

@@ -15,6 +15,7 @@ from stepwatch.wire.v1.payload_pb2 import Payload
 MOST_ITEMS = 5_000_000
 # An item's row repeats the envelope's names. At this length they double its cost.
 _ITEM_BYTES = 256
+_SMALL_BYTES = 1024
 _MOST_NESTING = 32
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
@@ -46,6 +47,8 @@ def _is_repeated(field: Any) -> bool:
 
 def weigh(envelope: Envelope, payload: bytes) -> int:
     """At least its number of items, and at most `MOST_ITEMS`, or it raises `BadInputError`."""
+    if len(payload) <= _SMALL_BYTES:
+        return len(payload)
     names = len(f"{envelope.job}{envelope.run}{envelope.worker}".encode())
     cost = 1 + names // _ITEM_BYTES
     bound = len(payload) - len(payload.translate(None, _list_tag_bytes()))

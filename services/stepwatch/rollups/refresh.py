@@ -23,6 +23,8 @@ _SLICE_MINUTES = 5_000
 _GAP = timedelta(hours=2)
 _MOST_STRETCHES = 20
 _PASS_SECONDS = 5
+_MOST_OPEN_SERIES = 500
+_GRACE = timedelta(seconds=5)
 
 # Its end, and how many series changed in it.
 _Minute = tuple[datetime, int]
@@ -49,13 +51,21 @@ def refresh_rollups(store: Store, now: datetime | None = None) -> None:
     """
     deadline = time.monotonic() + _PASS_SECONDS
     with store.cursor() as db:
-        stretches = _find_stretches(db.execute(_STALE_MINUTES).fetchall(), now)
-    for stretch in stretches:
+        minutes = db.execute(_STALE_MINUTES).fetchall()
+    if now is not None:
+        minutes = [minute for minute in minutes if not _can_wait(minute, now)]
+    for stretch in _find_stretches(minutes, now):
         for bounds in _slices(stretch):
             with store.rollup_lock, store.transaction() as db:
                 _refresh_slice(db, bounds)
             if now is not None and time.monotonic() > deadline:
                 return
+
+
+def _can_wait(minute: _Minute, now: datetime) -> bool:
+    """Each pass reads an hour of steps, so a large fleet's minute is rolled up once, when over."""
+    end, series = minute
+    return series > _MOST_OPEN_SERIES and -_GRACE < end - now <= timedelta(minutes=1)
 
 
 def _find_stretches(minutes: list[_Minute], now: datetime | None) -> list[list[_Minute]]:

@@ -1,7 +1,9 @@
 """The process that holds the store: consumer, scheduled jobs and web, with intake beside them."""
 
+import gc
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -39,6 +41,10 @@ def run_consumer(
     stop: threading.Event,
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
+    # The rules keep millions of small objects, which the default would scan again and again.
+    gc.set_threshold(100_000)
+    # Ingest lets go of the interpreter at each statement, and an alert pass would keep it 5 ms.
+    sys.setswitchinterval(0.001)
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
     settings = settings.model_copy(

@@ -103,10 +103,11 @@ def parse(data: bytes) -> Envelope:
         raise BadInputError("the envelope's sequence must be from 1 to 2^63 - 1")
     if envelope.part_count > MAX_PARTS or envelope.part_index >= max(envelope.part_count, 1):
         raise BadInputError(f"part {envelope.part_index} of {envelope.part_count} is impossible")
-    check_name("producer", envelope.producer_id)
-    check_name("job", envelope.job)
-    check_name("run", envelope.run)
-    check_name("worker", envelope.worker)
+    names = (envelope.producer_id, envelope.job, envelope.run, envelope.worker)
+    # Protobuf has checked that they are Unicode, and this runs for every message.
+    if not all(names) or len("".join(names)) > MAX_NAME_CHARACTERS:
+        for what, name in zip(("producer", "job", "run", "worker"), names, strict=True):
+            check_name(what, name)
     return envelope
 
 

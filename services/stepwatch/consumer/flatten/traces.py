@@ -11,11 +11,7 @@ from stepwatch.consumer.flatten.tree import Tree
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.v1.tensor_pb2 import DataType
 
-_TIMINGS = [
-    f"{name}_{unit}"
-    for unit in ("micros", "nanos")
-    for name in ("all_start", "op_start_rel", "op_end_rel", "all_end_rel", "scheduled")
-]
+_TIMINGS = ("all_start", "op_start_rel", "op_end_rel", "all_end_rel", "scheduled")
 _MEMORY_STATS = [
     prefix + name
     for prefix in ("", "device_")
@@ -63,7 +59,8 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
         "internal.nodes": of_nodes(
             np.arange(len(nodes)),
             device_index=devices.index[nodes.parent],
-            **nodes.columns("node_name", "timeline_label", "thread_id", *_TIMINGS),
+            **nodes.columns("node_name", "timeline_label", "thread_id"),
+            **_timings(nodes),
             **nodes.columns(*_MEMORY_STATS, under="memory_stats."),
             **op_columns(tree, device_names),
         ),
@@ -90,6 +87,22 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
             references.parent, reference_index=references.index, **references.columns(*_ALLOCATION)
         ),
     }
+
+
+def _timings(nodes: Level) -> dict[str, Ints]:
+    """The microseconds are kept as their difference from `internal.micros` of the nanoseconds."""
+    past_mark = np.maximum(nodes.ints("all_start_nanos"), 0) % 1000
+    columns = {}
+    for name in _TIMINGS:
+        columns[f"{name}_nanos"] = nanos = nodes.ints(f"{name}_nanos")
+        # Unsigned, so that adding to the largest time cannot overflow.
+        expected = np.maximum(nanos, 0).view(np.uint64)
+        if name.endswith("_rel"):
+            expected += past_mark.view(np.uint64)
+        columns[f"{name}_micros_xor"] = nodes.ints(f"{name}_micros") ^ (expected // 1000).view(
+            np.int64
+        )
+    return columns
 
 
 def _dtype_names(numbers: pa.Array) -> pa.Array:
