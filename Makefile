@@ -59,49 +59,6 @@ bench: uv
 		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \
 	done; exit $$status
 
-# Needs Java 17 or later. The short form is part of `make test`.
-faults: uv
-	$(RUN) --group test python -m tests.faults --seed $(SEED) --count $(COUNT)
-
-# For the PyTorch tests. PyPI's build would bring several gigabytes of CUDA.
-torch:
-	test -x .tools/torch/bin/torchrun || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
-		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard
-
-# For the tests of deploy/ and compose.yaml.
-deploy-tools:
-	test -x .tools/deploy/bin/kustomize || micromamba create -qy -p "$(CURDIR)/.tools/deploy" \
-		-c conda-forge docker-compose kustomize
-
-fuzz: uv
-	$(RUN) --group test python -m tests.fuzz.fuzz $(ARGS)
-
-lint: uv
-	$(RUN) --group lint ruff check
-	$(RUN) --group lint ruff format --check
-	$(RUN) --group lint mypy
-	$(RUN) --group lint lint-imports --no-logo
-
-generate: uv
-	$(PROTOC) -I schemas --python_out=services --pyi_out=services $(PROTOS)
-	$(RUN) python scripts/write_reference.py
-
-check-generated: uv
-	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
-	$(PROTOC) -I schemas --python_out="$$fresh" --pyi_out="$$fresh" $(PROTOS) && \
-	diff -r -x __init__.py -x __pycache__ "$$fresh/stepwatch/wire/v1" services/stepwatch/wire/v1
-	$(RUN) python scripts/write_reference.py --check
-
-bench: uv
-	$(RUN) --group test python -m benchmarks.ingest
-	$(RUN) --group test python -m benchmarks.listener
-	$(RUN) --group test python -m benchmarks.client
-	$(RUN) --group test python -m benchmarks.alert_pass
-	$(RUN) --group test python -m benchmarks.large_trace
-	$(RUN) --group test python -m benchmarks.archive
-	$(RUN) --group test python -m benchmarks.dashboard
-	$(RUN) --group test python -m benchmarks.growth
-
 # Needs Java 17 or later. EXPORT is the folder of an export of your own.
 spark: uv
 	$(RUN) --group spark python scripts/check_spark.py $(EXPORT)
