@@ -30,6 +30,10 @@ def test_10_mb_tensor_by_all_three_debug_ops(tf1, session, debugged):
     options = watch_options(tf1, session, url, OPS, node_name_regex_allowlist="big", global_step=7)
     session.run(outputs, {inputs: array}, options)
 
+    # Once stopped, the gateway has published everything, and nothing is consumed and trimmed yet.
+    debugged.gateway.stop()
+    with closing(sqlite3.connect(debugged.site.data / "topics.sqlite")) as db:
+        assert db.execute("SELECT sum(length(value)) FROM messages").fetchone()[0] < 10_000
     columns = "job, run, worker, phase, step, node, output_slot, dtype, shape, numbers"
     names = ("my job", "run/1", "3", "infer", 7, "big", 0)
     assert debugged.tuples(f"SELECT {columns} FROM debug_tensors ORDER BY debug_op", 3) == [
@@ -44,8 +48,6 @@ def test_10_mb_tensor_by_all_three_debug_ops(tf1, session, debugged):
     assert summary == figures(-array)
     assert nans == (None, 3, None, None, None, None)
     assert debugged.tuples("SELECT job, run FROM runs") == [names[:2]]
-    with closing(sqlite3.connect(debugged.site.data / "topics.sqlite")) as db:
-        assert db.execute("SELECT sum(length(value)) FROM messages").fetchone()[0] < 10_000
 
 
 def test_every_dtype_through_the_raw_ops(tf1, debugged):

@@ -94,8 +94,7 @@ def test_http_contract(site):
 
     answer = server.post("/v1/query", json={"sql": "FROM range($n)", "params": {"n": 5}})
     assert answer.json() == {"columns": ["range"], "rows": [[0], [1]], "truncated": True}
-    with pytest.raises(stepwatch.StepwatchError, match="limit of 2 rows"):
-        server.rows("FROM range(5)")
+    assert len(server.rows("FROM range(5)")) == 5
     for refusal in (
         server.post("/v1/envelopes", content=b"junk"),
         server.post("/v1/query", json={"sql": "DROP TABLE steps"}),

@@ -146,7 +146,7 @@ def test_wrong_password_gives_one_line(secured, site):
     [
         ({"ca_file": None}, "cannot trust the certificate .* check kafka_ca_file"),
         ({"security": "PLAINTEXT"}, "kafka_security=PLAINTEXT suits this port"),
-        ({"mechanism": "SCRAM-SHA-256"}, "does not offer SCRAM-SHA-256"),
+        ({"mechanism": "SCRAM-SHA-256"}, "check .*kafka_mechanism"),
     ],
 )
 def test_failed_connection_is_explained_and_leaves_no_thread(

@@ -105,6 +105,12 @@ class Cluster:
                     if self._tls:
                         reason += ", and kafka_cert_file if it wants a client certificate"
                         self._tls.wrap_socket(plain, server_hostname=host).close()
+                    if self.options.security.startswith("SASL"):
+                        # kafka-python drops a refusal that it reads together with the hang-up.
+                        reason += (
+                            f"; or it refused the login of {self.options.username!r}: "
+                            "check kafka_username, kafka_password and kafka_mechanism"
+                        )
             except ssl.SSLCertVerificationError as error:
                 return DeniedError(
                     f"cannot trust the certificate of Kafka at {server} "
