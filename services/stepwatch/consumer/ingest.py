@@ -41,7 +41,7 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
     refused: Refusals = []
     size = weight = count = 0
     for message, envelope in zip(messages, parsed, strict=True):
-        if size >= BATCH_BYTES or weight >= 2 * MOST_ITEMS:
+        if size >= BATCH_BYTES or weight >= MOST_ITEMS:
             break
         count += 1
         if isinstance(envelope, BadInputError):
