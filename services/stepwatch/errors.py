@@ -1,5 +1,8 @@
 """Failures that a user can act on. Any other exception is a fault in Stepwatch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StepwatchError(Exception):
     """Its message is one line that names the cause."""
@@ -27,3 +30,12 @@ class DeniedError(UnavailableError):
 
 class UsageError(StepwatchError):
     """A flag or a setting is wrong."""
+
+
+@contextmanager
+def explain_os_errors(action: str) -> Iterator[None]:
+    """A failure of the disk becomes `UnavailableError`, saying "cannot ACTION" and why."""
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(f"cannot {action}: {error}") from error

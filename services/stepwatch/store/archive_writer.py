@@ -2,14 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.errors import UnavailableError
+from stepwatch.errors import explain_os_errors
 from stepwatch.store.archive import File, Table, find_folder, quote
 from stepwatch.store.database import Store
 
@@ -36,7 +35,7 @@ def write_file(
     with store.transaction() as own:
         own.execute("INSERT INTO internal.written_files VALUES (?)", [path])
     target = find_folder(db) / path
-    with _explained():
+    with explain_os_errors("write to the archive"):
         target.parent.mkdir(parents=True, exist_ok=True)
         db.execute(_COPY.format(table=table, rows=rows, target=quote(target)))
         for written in (target, *target.parents[:4]):
@@ -50,7 +49,7 @@ def sweep(store: Store) -> None:
         folder, unused = find_folder(db), [path for (path,) in db.execute(_UNUSED).fetchall()]
     if not unused or not store.outlast_readers(_READERS_SECONDS):
         return
-    with _explained():
+    with explain_os_errors("write to the archive"):
         for path in unused:
             (folder / path).unlink(missing_ok=True)
             with suppress(OSError):
@@ -68,11 +67,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UnavailableError(f"cannot write to the archive: {error}") from error

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.errors import BadInputError, explain_os_errors
 from stepwatch.store import archive
 from stepwatch.store.archive_writer import sync
 from stepwatch.store.database import FILE_NAME, STAGING, Store
@@ -34,7 +34,7 @@ def stream_backup(store: Store) -> Generator[bytes, None, None]:
     began = datetime.now(UTC)
     with store.transaction() as db:
         db.execute(_HOLD_TOPICS, [began])
-    with _explained("back up"), store.holding_files(), _staging(store.folder) as staging:
+    with explain_os_errors("back up"), store.holding_files(), _staging(store.folder) as staging:
         checksums = {}
         for name, path in _take_snapshot(store, staging / FILE_NAME).items():
             digest, size = hashlib.sha256(), path.stat().st_size
@@ -79,7 +79,7 @@ def restore(backup: Path, folder: Path) -> None:
         raise BadInputError(
             f"{folder} already has a store: move {FILE_NAME} away, or use another folder"
         )
-    with _explained("restore"), _staging(folder) as staging:
+    with explain_os_errors("restore"), _staging(folder) as staging:
         names = _unpack(backup, staging)
         # Whether this release can open it.
         with closing(Store(staging)):
@@ -127,11 +127,3 @@ def _staging(folder: Path) -> Iterator[Path]:
     (folder / STAGING).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=(folder / STAGING).resolve()) as name:
         yield Path(name)
-
-
-@contextmanager
-def _explained(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UnavailableError(f"cannot {action}: {error}") from error
