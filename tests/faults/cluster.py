@@ -8,11 +8,10 @@ from subprocess import PIPE, STDOUT
 from kafka import KafkaAdminClient, KafkaProducer
 from kafka.errors import KafkaError
 
-from tests.support.broker import fetch_jars, find_java
+from tests.support.broker import JAVA_FLAGS, fetch_jars, find_java
 from tests.support.programs import free_port, wait_until
 
 NODES = (1, 2, 3)
-JAVA_FLAGS = ["-Xmx384m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 # A dead broker is noticed in three seconds, not nine.
 SHARED = """
 process.roles=broker,controller
@@ -30,7 +29,7 @@ class Cluster:
     def __init__(self, folder):
         folder.mkdir()
         self._folder = folder
-        self._java = [find_java(), *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
+        self._java = [find_java(), "-Xmx384m", *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
         self._processes = {}
         self._addresses = {node: f"127.0.0.1:{free_port()}" for node in NODES}
         self.address = ",".join(self._addresses.values())

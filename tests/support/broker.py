@@ -12,7 +12,11 @@ from pathlib import Path
 from tests.support.programs import ROOT, free_port, missing, need, wait_until
 
 POM = Path(__file__).with_name("kafka-pom.xml")
-JAVA_FLAGS = ["-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+JAVA_FLAGS = [
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+]
 
 
 def find_java():
@@ -40,17 +44,17 @@ def fetch_jars():
 
 class Broker:
     def __init__(self, folder, more_listeners=(), more_settings="", format_flags=()):
-        self._java = [find_java(), *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
-        self._port, controller = free_port(), free_port()
-        self.address = f"127.0.0.1:{self._port}"
-        listeners = [f"PLAINTEXT://{self.address}", f"CONTROLLER://127.0.0.1:{controller}"]
+        self._java = [find_java(), "-Xmx1g", *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
+        self.address, controller = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+        listeners = [f"PLAINTEXT://{self.address}", f"CONTROLLER://{controller}", *more_listeners]
+        self._ports = [int(listener.rpartition(":")[2]) for listener in listeners]
         self._log = folder / "broker.log"
         self._settings = folder / "server.properties"
         self._settings.write_text(
             "process.roles=broker,controller\n"
             "node.id=1\n"
-            f"controller.quorum.voters=1@127.0.0.1:{controller}\n"
-            f"listeners={','.join([*listeners, *more_listeners])}\n"
+            f"controller.quorum.voters=1@{controller}\n"
+            f"listeners={','.join(listeners)}\n"
             "controller.listener.names=CONTROLLER\n"
             "offsets.topic.replication.factor=1\n"
             "offsets.topic.num.partitions=1\n"
@@ -69,13 +73,20 @@ class Broker:
             self.process = subprocess.Popen(
                 [*self._java, "kafka.Kafka", self._settings], stdout=log, stderr=log
             )
-        wait_until(self._listens)
+        # Listeners open one by one, and the first answers even if a later one ends the broker.
+        wait_until(lambda: all(self._listens(port) for port in self._ports), 120)
 
-    def _listens(self):
-        assert self.process.poll() is None, self._log.read_text()
+    def _listens(self, port):
+        self._check_alive()
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    def _check_alive(self):
+        status = self.process.poll()
+        assert status is None, f"the broker ended with {status}:\n{self._log.read_text()}"
 
     def stop(self):
+        if self.process.returncode is None:
+            self._check_alive()
         self.process.kill()
         self.process.wait()

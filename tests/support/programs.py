@@ -1,15 +1,22 @@
 """Outside programs, ports, and waiting."""
 
+import fcntl
 import os
+import random
 import shutil
 import socket
+import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+# Below those that the kernel hands out, which anything may take while a program is starting.
+PORTS = range(20_000, 32_000)
+_untried = random.SystemRandom().sample(PORTS, len(PORTS))
 
 
 def missing(reason):
@@ -28,9 +35,23 @@ def torch_python():
     return python if python.exists() else missing("PyTorch is not installed: run `make torch`")
 
 
+@cache
+def _open_claims():
+    path = Path(tempfile.gettempdir(), f"stepwatch-test-ports-{os.getuid()}")
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that no other call returns, in any process, for as long as this one lives."""
+    while True:
+        port = _untried.pop()
+        try:
+            fcntl.lockf(_open_claims(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            continue
+        return port
 
 
 def wait_until(condition, seconds=40):
