@@ -47,10 +47,7 @@ def test_harmless_pattern_never_fires(pattern):
 
 @pytest.mark.parametrize("under", [None, *PATTERNS[:5]])
 @pytest.mark.parametrize("leak", LEAKS)
-def test_leak_fires_once_with_its_rate(leak, under, request):
-    if under == "sawtooth" and leak == "steady":
-        reason = "a known miss: 6% under noisy teeth that are 116 steps long and taller than it"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_leak_fires_once_with_its_rate(leak, under):
     run = make_run(np.random.default_rng(1), leak, [under] if under else [])
     verdict = judge_growth(run)
     assert is_right(run, verdict)
@@ -62,6 +59,29 @@ def test_sawtooth_fires_only_with_a_leak_under_it(period):
     teeth = 4 * GIB + GIB * (STEPS % period) / period + wobble()
     assert not find_firings(feed(as_columns(teeth)))
     [firing] = find_firings(feed(as_columns(teeth + MIB / 4 * STEPS)))
+    assert firing.growth.bytes_per_step == pytest.approx(MIB / 4, rel=0.15)
+
+
+def test_leak_smaller_than_one_tooth_fires_within_300_steps_though_drops_are_irregular():
+    drops = np.cumsum([0, 70, 55, 90, 40, 85, 60])
+    phases = STEPS[:400] - drops[drops.searchsorted(STEPS[:400], "right") - 1]
+    teeth = 4 * GIB + 10 * MIB * phases + wobble(400)
+    assert not find_firings(feed(as_columns(teeth)))
+    [firing] = find_firings(feed(as_columns(teeth + MIB / 4 * STEPS[:400])))
+    assert firing.step <= 300
+    assert firing.growth.bytes_per_step == pytest.approx(MIB / 4, rel=0.15)
+
+
+@pytest.mark.parametrize("rises", [(610, 830), (480, 700), (530, 640)])
+def test_two_rises_on_a_cache_never_fire(rises):
+    cache = 1.1 * GIB * (1 - np.exp(-STEPS / 140))
+    levels = 280 * MIB * np.searchsorted(rises, STEPS)
+    assert not find_firings(feed(as_columns(4 * GIB + cache + levels + 8 * wobble())))
+
+
+def test_first_rate_leaves_out_a_cache_that_is_still_filling():
+    cache = GIB * (1 - np.exp(-STEPS / 200))
+    [firing] = find_firings(feed(as_columns(4 * GIB + cache + MIB / 4 * STEPS + 4 * wobble())))
     assert firing.growth.bytes_per_step == pytest.approx(MIB / 4, rel=0.15)
 
 
@@ -175,4 +195,4 @@ def test_times_that_stand_still_give_no_rate_per_second():
 def test_state_is_bounded():
     tracker = GrowthTracker()
     tracker.prime(*as_columns(GIB + wobble(1_000_000)))
-    assert len(pickle.dumps(tracker)) < 17 * KIB
+    assert len(pickle.dumps(tracker)) < 19 * KIB

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, Buckets, Floats
+from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, PHASE, Buckets, Floats
+from stepwatch.alerts.growth.teeth import LONGEST_TOOTH_POINTS
 
 LEAST_BYTES = 4 * 2**20
 LEAST_SHARE = 0.0025
@@ -27,7 +28,10 @@ class Curve:
 
     def read(self, buckets: Buckets) -> tuple[Floats, Floats]:
         """Returns positions and sizes, from the first bucket at which the size is known."""
-        sizes = buckets.sizes[self.statistic + self.measure].astype(np.float64)
+        if self.statistic == MEAN:
+            sizes = buckets.read_means(self.measure)[0]
+        else:
+            sizes = buckets.sizes[self.statistic + self.measure].astype(np.float64)
         sizes = sizes[int((buckets.sizes[LOW + self.measure] > 0).argmax()) :]
         extreme = np.minimum if self.statistic == LOW else np.maximum
         reach = 1
@@ -83,7 +87,9 @@ def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
         return []
 
     curves = np.zeros((len(_CURVES), DEPTH))
-    curves[:2, -count:] = sizes[MEAN : MEAN + 2]
+    curves[:2, -count:] = sizes[MEAN:PHASE]
+    if sizes[PHASE].min() < LONGEST_TOOTH_POINTS:
+        curves[:2, -count:] = [buckets.read_means(measure)[0] for measure in (0, 1)]
     curves[2:6, -count:] = sizes[LOW:MEAN]
     for row, reach in ((2, 1), (6, 2), (10, 4)):
         for extreme, pair in ((np.minimum, row), (np.maximum, row + 2)):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwatch.alerts.growth.curves import least_growth_bytes
+from stepwatch.alerts.growth.finding import LEAST_SPAN_STEPS, Finding
 from stepwatch.alerts.growth.history import HIGH, RENUMBERED, Buckets, Floats, History
-from stepwatch.alerts.growth.search import LEAST_SPAN_STEPS, Finding, fit_slope
+from stepwatch.alerts.growth.search import fit_slope
 
 STOPPED_SHARE = 0.1
 _ROUGH_MISFIT = 0.02
@@ -28,7 +29,7 @@ class Episode:
         self._last_growing = finding.end
         self.measure = finding.curve.measure
         rough = finding.stairs or finding.misfit > _ROUGH_MISFIT
-        span = max(finding.end - finding.start, LEAST_SPAN_STEPS)
+        span = max(finding.span, LEAST_SPAN_STEPS)
         # Growth that came back after a pause is given longer pauses, so that it cannot flap.
         self._patience_steps = span * (1.5 if rough else 0.9) * 2 ** min(relapses, 4)
         self._onset = self._trace_onset(history)
@@ -50,7 +51,7 @@ class Episode:
             return None
         # A restart hides a leak that goes on after it, until the fall has left the stretch.
         fall = float((np.maximum.accumulate(sizes) - sizes).max())
-        fell = fall > finding.bytes_per_step * (finding.end - finding.start) / 2
+        fell = fall > finding.bytes_per_step * finding.span / 2
         if fell and now - self._last_growing < patience * 1.25:
             return None
         return now - patience
@@ -58,7 +59,7 @@ class Episode:
     def estimate_rate(self, history: History, now: float) -> Rate:
         """The rate over the longest stretch that agrees with the latest one."""
         finding = self._finding
-        span = finding.end - finding.start
+        span = finding.span
         best = Rate(finding.bytes_per_step, finding.rate_error_share, finding.start)
         if now - finding.end < span / 2:
             return best
@@ -112,7 +113,7 @@ class Episode:
     def _trace_onset(self, history: History) -> float:
         """Follows the line back from the window in which it was found, to where it is flat."""
         finding = self._finding
-        positions, sizes = self._read(history, finding.start - 2 * (finding.end - finding.start))
+        positions, sizes = self._read(history, finding.start - 2 * finding.span)
         inside = positions >= finding.start
         earlier = positions[~inside]
         if not len(earlier) or not inside.any():
@@ -122,10 +123,7 @@ class Episode:
         lines = base + finding.bytes_per_step * np.maximum(earlier, onsets[:, None])
         onset = float(onsets[np.abs(lines - sizes[~inside]).sum(axis=1).argmin()])
         # The line through a staircase leaves the floor half an interval before the first stair.
-        if (
-            finding.stairs
-            and finding.start - onset < (finding.end - finding.start) / finding.stairs
-        ):
+        if finding.stairs and finding.start - onset < finding.span / finding.stairs:
             return finding.start
         return onset
 

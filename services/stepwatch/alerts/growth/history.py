@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.alerts.growth.teeth import measure_garbage
+
 Floats = NDArray[np.float64]
 
 MEASURES = ("peak", "held")
@@ -13,7 +15,7 @@ MERGED = 4
 SCALES = 5
 DEPTH = 72
 # Rows of `Buckets.sizes`. Each of the first three is a pair: the peak, then held memory.
-LOW, HIGH, MEAN, RENUMBERED = 0, 2, 4, 6
+LOW, HIGH, MEAN, PHASE, RENUMBERED = 0, 2, 4, 6, 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +42,15 @@ class Buckets:
     def cut(self, start: int, stop: int | None = None) -> "Buckets":
         return Buckets(self.times[:, start:stop], self.sizes[:, start:stop])
 
+    def read_means(self, measure: int) -> tuple[Floats, bool]:
+        """The means, less any sawtooth, and whether there was one."""
+        means = self.sizes[MEAN + measure].astype(np.float64)
+        phases = self.sizes[PHASE].astype(np.float64)
+        garbage = measure_garbage(means, phases) if means[0] else 0
+        return (means - garbage * (phases - phases.mean()), True) if garbage else (means, False)
+
     def merge(self) -> "Buckets":
-        grouped = self.sizes.reshape(7, -1, MERGED)
+        grouped = self.sizes.reshape(8, -1, MERGED)
         sizes = grouped[:, :, -1].copy()
         sizes[LOW:HIGH] = grouped[LOW:HIGH].min(axis=2)
         sizes[HIGH:MEAN] = grouped[HIGH:MEAN].max(axis=2)
@@ -85,15 +94,15 @@ class History:
 
 
 def summarise(points: Floats) -> Buckets:
-    """Takes whole buckets of points, with rows of position, seconds, peak, held and step."""
-    grouped = points.reshape(5, -1, BUCKET_POINTS)
+    """Takes whole buckets of points, with rows of position, seconds, peak, held, phase and step."""
+    grouped = points.reshape(6, -1, BUCKET_POINTS)
     means = _average(grouped)
     ordered = np.sort(grouped[2:4], axis=2)
-    sizes = np.empty((7, means.shape[1]), np.float32)
+    sizes = np.empty((8, means.shape[1]), np.float32)
     sizes[LOW:HIGH] = ordered[:, :, 0]
     sizes[HIGH:MEAN] = ordered[:, :, -1]
-    sizes[MEAN:RENUMBERED] = means[2:4]
-    sizes[RENUMBERED] = grouped[4, :, -1] - grouped[0, :, -1]
+    sizes[MEAN:RENUMBERED] = means[2:5]
+    sizes[RENUMBERED] = grouped[5, :, -1] - grouped[0, :, -1]
     return Buckets(means[:2], sizes)
 
 

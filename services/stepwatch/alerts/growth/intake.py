@@ -4,28 +4,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.alerts.growth.history import BUCKET_POINTS, Floats
+from stepwatch.alerts.growth.teeth import Phases
 
 BLOCK_POINTS = 2 * BUCKET_POINTS
 _LARGEST = 2.0**62
 
 
 class Intake:
-    __slots__ = ("_last", "_position", "_waiting", "first_position")
+    __slots__ = ("_last", "_phases", "_position", "_waiting", "first_position")
 
     def __init__(self) -> None:
         self.first_position = 0.0
         self._position: float | None = None
         self._last = [0.0, 0.0, 0.0, 0.0]
         self._waiting = np.empty((4, 0))
+        self._phases = Phases()
 
     def take(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> Floats:
-        """Returns rows of position, seconds, peak, held and step. The remainder waits."""
+        """Returns rows of position, seconds, peak, held, phase and step. The remainder waits."""
         raw = np.array((steps, seconds, peaks, helds), np.float64)
         if self._waiting.size:
             raw = np.concatenate((self._waiting, raw), axis=1)
         whole = raw.shape[1] - raw.shape[1] % BLOCK_POINTS
         raw, self._waiting = raw[:, :whole], raw[:, whole:].copy()
-        points = np.empty((5, whole))
+        points = np.empty((6, whole))
         if not whole:
             return points
         known = np.abs(raw) < _LARGEST
@@ -36,7 +38,9 @@ class Intake:
         if not known.all():
             self._fill(raw, known)
         points[0] = self._advance(raw[0]).cumsum() + self._position
-        points[1:4], points[4] = raw[1:], raw[0]
+        points[1:4], points[5] = raw[1:], raw[0]
+        calmest = np.where(raw[3] > 0, raw[3], raw[2])
+        points[4] = self._phases.count(calmest.reshape(-1, BLOCK_POINTS))
         self._position, self._last = float(points[0, -1]), raw[:, -1].tolist()
         return points
 

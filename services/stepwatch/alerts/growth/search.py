@@ -1,11 +1,11 @@
-"""Decides whether a rise is a leak, from its shape and from what came before it."""
+"""Weighs whether a rise is a leak, from its shape and from what came before it."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from stepwatch.alerts.growth.curves import Curve, least_growth_bytes, screen
+from stepwatch.alerts.growth.finding import LEAST_SPAN_STEPS, WARM_UP_STEPS, Finding
 from stepwatch.alerts.growth.history import (
     BUCKET_POINTS,
     HIGH,
@@ -16,11 +16,12 @@ from stepwatch.alerts.growth.history import (
     Floats,
     History,
 )
+from stepwatch.alerts.growth.review import is_worth_review
 from stepwatch.alerts.growth.shapes import Fit, fit_shapes
 
-WARM_UP_STEPS = 125
 LEAST_AGE_STEPS = 250
-LEAST_SPAN_STEPS = 200
+# A cache is at its straightest when it begins, so a steep rise that is not clear needs longer.
+LEAST_STEEP_SPAN_STEPS, STEEP_STRENGTH = 230, 3.0
 # Teeth and a rise in level can line up for a tooth or two, so a curve with teeth needs longer.
 LEAST_TOOTHED_SPAN_STEPS = 220
 # Spikes alone seem to grow while they drift up the teeth of a sawtooth.
@@ -50,33 +51,18 @@ CARRYING_ON_PACE, SLOWING_PACE = 0.5, 1.4
 GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """A rise of one curve, from `start` to `end`. It is a leak if its strength is 1 or more."""
-
-    curve: Curve
-    scale: int
-    start: float
-    end: float
-    bytes_per_step: float
-    rate_error_share: float
-    misfit: float
-    stairs: int
-    strength: float
-
-
 def search(history: History, scales: int, began: float, settled: float) -> Finding | None:
-    """The strongest rise in the finest `scales` scales that starts after position `settled`."""
+    """The likeliest leak in the finest `scales` scales that starts after position `settled`."""
     findings = [
         finding
         for scale in range(scales)
         for curve, window in screen(history.scales[scale])
         if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
     ]
-    confirmed = [finding for finding in findings if finding.strength >= 1]
-    if confirmed:
-        return min(confirmed, key=lambda finding: finding.rate_error_share)
-    return max(findings, key=lambda finding: finding.strength, default=None)
+    convincing = [finding for finding in findings if finding.ripe and finding.strength >= 1]
+    if convincing:
+        return min(convincing, key=lambda finding: finding.rate_error_share)
+    return max(findings, key=lambda each: (is_worth_review(each), each.strength), default=None)
 
 
 def fit_slope(positions: Floats, sizes: Floats) -> float:
@@ -119,7 +105,11 @@ def _examine(
     if len(warm) and sizes[-1] - np.sort(warm)[-1 - len(warm) // 10] < 0.3 * grown:
         # Memory has been about this high before: a long tooth, a refill or a wander.
         return None
-    envelope_rises = _measure_envelope_rises(covered, curve.measure)
+    if curve.statistic == MEAN and scale < 2 and history.scales[scale].read_means(curve.measure)[1]:
+        # The teeth have been taken out, and the window may be too short to hold three of them.
+        envelope_rises = grown, grown
+    else:
+        envelope_rises = _measure_envelope_rises(covered, curve.measure)
     if max(envelope_rises) < grown / 4 or (
         curve.statistic != HIGH and min(envelope_rises) < grown / 3
     ):
@@ -149,12 +139,22 @@ def _examine(
         and fit.evidence_against_two_rises >= luck + 8 * leisure - 2
     ):
         strength = max(strength, 1)
-    least_span = _choose_least_span(covered, curve, grown, stride)
-    ripeness = min((span + spacing) / least_span, (end - began + spacing) / LEAST_AGE_STEPS)
-    if ripeness < 1:
-        strength = min(strength, ripeness)
+    least_span = _choose_least_span(covered, curve, grown, stride) - spacing
+    if not (gentle or fit.stairs or strength >= STEEP_STRENGTH):
+        least_span = max(least_span, LEAST_STEEP_SPAN_STEPS)
     return Finding(
-        curve, scale, start, end, rate, fit.rate_error_share, fit.misfit, fit.stairs, strength
+        curve=curve,
+        scale=scale,
+        began=began,
+        start=start,
+        end=end,
+        bytes_per_step=rate,
+        rate_error_share=fit.rate_error_share,
+        misfit=fit.misfit,
+        stairs=fit.stairs,
+        strength=strength,
+        ripe=span >= least_span and end - began + spacing >= LEAST_AGE_STEPS,
+        slowing=(pace or 0) > 1,
     )
 
 

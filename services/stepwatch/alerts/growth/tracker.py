@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stepwatch.alerts.growth.episode import Episode, measure_level_bytes, measure_seconds_per_step
+from stepwatch.alerts.growth.finding import Finding
 from stepwatch.alerts.growth.history import BUCKET_POINTS, MEASURES, Floats, History, summarise
 from stepwatch.alerts.growth.intake import BLOCK_POINTS, Intake
-from stepwatch.alerts.growth.search import Finding, search
+from stepwatch.alerts.growth.review import is_worth_review, review
+from stepwatch.alerts.growth.search import search
 
 State = Literal["quiet", "pending", "firing"]
 
@@ -76,7 +78,7 @@ class GrowthTracker:
         for end in range(BLOCK_POINTS, points.shape[1] + 1, BLOCK_POINTS):
             block = buckets.cut((end - BLOCK_POINTS) // BUCKET_POINTS, end // BUCKET_POINTS)
             scales = self._history.extend(block)
-            now, at_seconds, _, _, step = points[:, end - 1].tolist()
+            now, at_seconds, *_, step = points[:, end - 1].tolist()
             before = self._state
             if before != "firing":
                 self._watch(scales)
@@ -100,8 +102,8 @@ class GrowthTracker:
             self._looks_left -= 1
             if self._looks_left <= 0:
                 self._state, self._suspect = "quiet", None
-        elif finding.strength >= 1:
-            self._open(finding)
+        elif is_worth_review(finding) and (leak := review(self._history, finding)):
+            self._open(leak)
         else:
             self._state, self._suspect = "pending", finding
             # A coarse scale is searched seldom, and its suspicion has to last until the next time.
