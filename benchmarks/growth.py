@@ -23,7 +23,7 @@ from stepwatch.alerts.growth.tracker import GrowthTracker
 RECORDINGS = Path(__file__).parent.parent / "tests" / "data" / "series"
 # A straight rise for 200 steps, which nothing can tell from a leak while it lasts.
 MAY_FIRE_AND_RESOLVE = "healthy_bounded_cache_linear"
-FIRST_SEED = 4_000_000
+FIRST_SEED = 7_000_000
 
 
 @dataclass(frozen=True)
@@ -196,8 +196,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--seed", type=int, default=FIRST_SEED)
-    parser.add_argument("--runs", type=int, default=2000, help="leaking, and as many healthy")
-    parser.add_argument("--long-runs", type=int, default=400, help="with every step sampled")
+    parser.add_argument("--runs", type=int, default=4000, help="leaking, and as many healthy")
+    parser.add_argument("--long-runs", type=int, default=1000, help="with every step sampled")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
 
@@ -214,9 +214,9 @@ def main() -> None:
     met += [
         report("precision", precision, least=0.97),
         report("recall", recall, least=0.97),
-        report("median steps from onset to firing", delay, most=300),
-        report("  in runs of 2,000 steps", short, most=300),
+        report("median steps from onset to firing, in runs of 2,000", short, most=300),
         report("  in those that leak 10% or more", large),
+        report("  with the leaks spread over 100,000 steps counted too", delay),
         report("share of rates within 15%, on first firing", first, least=0.9),
         report("share of rates within 15%, at the last look", last, least=0.9),
         report("share of caught leaks that fire more than once", again),

@@ -29,7 +29,7 @@ class Curve:
     def read(self, buckets: Buckets) -> tuple[Floats, Floats]:
         """Returns positions and sizes, from the first bucket at which the size is known."""
         if self.statistic == MEAN:
-            sizes = buckets.read_means(self.measure)[0]
+            sizes = buckets.read_means(self.measure)
         else:
             sizes = buckets.sizes[self.statistic + self.measure].astype(np.float64)
         sizes = sizes[int((buckets.sizes[LOW + self.measure] > 0).argmax()) :]
@@ -89,7 +89,7 @@ def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
     curves = np.zeros((len(_CURVES), DEPTH))
     curves[:2, -count:] = sizes[MEAN:PHASE]
     if sizes[PHASE].min() < LONGEST_TOOTH_POINTS:
-        curves[:2, -count:] = [buckets.read_means(measure)[0] for measure in (0, 1)]
+        curves[:2, -count:] = [buckets.read_means(measure) for measure in (0, 1)]
     curves[2:6, -count:] = sizes[LOW:MEAN]
     for row, reach in ((2, 1), (6, 2), (10, 4)):
         for extreme, pair in ((np.minimum, row), (np.maximum, row + 2)):

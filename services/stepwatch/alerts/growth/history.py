@@ -14,7 +14,9 @@ BUCKET_POINTS = 5
 MERGED = 4
 SCALES = 5
 DEPTH = 72
+TOOTHLESS_SCALE = 2
 # Rows of `Buckets.sizes`. Each of the first three is a pair: the peak, then held memory.
+# `teeth` explains the phase.
 LOW, HIGH, MEAN, PHASE, RENUMBERED = 0, 2, 4, 6, 7
 
 
@@ -27,6 +29,8 @@ class Buckets:
 
     times: Floats
     sizes: NDArray[np.float32]
+    # By measure, for buckets too long to show a tooth: `measure_garbage` of the finest ones.
+    garbage: tuple[float, ...] | None = None
 
     @property
     def positions(self) -> Floats:
@@ -40,14 +44,20 @@ class Buckets:
         return int(self.times.shape[1])
 
     def cut(self, start: int, stop: int | None = None) -> "Buckets":
-        return Buckets(self.times[:, start:stop], self.sizes[:, start:stop])
+        return Buckets(self.times[:, start:stop], self.sizes[:, start:stop], self.garbage)
 
-    def read_means(self, measure: int) -> tuple[Floats, bool]:
-        """The means, less any sawtooth, and whether there was one."""
-        means = self.sizes[MEAN + measure].astype(np.float64)
-        phases = self.sizes[PHASE].astype(np.float64)
-        garbage = measure_garbage(means, phases) if means[0] else 0
-        return (means - garbage * (phases - phases.mean()), True) if garbage else (means, False)
+    def read_means(self, measure: int) -> Floats:
+        """The means, less any sawtooth."""
+        means: Floats = self.sizes[MEAN + measure].astype(np.float64)
+        garbage = self.measure_garbage(measure) if means[0] else 0
+        if garbage:
+            means -= garbage * (self.sizes[PHASE] - self.sizes[PHASE].mean())
+        return means
+
+    def measure_garbage(self, measure: int) -> float:
+        if self.garbage is not None:
+            return self.garbage[measure]
+        return measure_garbage(*self.sizes[[MEAN + measure, PHASE]].astype(np.float64))
 
     def merge(self) -> "Buckets":
         grouped = self.sizes.reshape(8, -1, MERGED)
@@ -78,7 +88,12 @@ class History:
             old = self.scales[scale]
             times = np.concatenate((old.times, new.times), axis=1)
             sizes = np.concatenate((old.sizes, new.sizes), axis=1)
-            self.scales[scale] = Buckets(times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy())
+            garbage = None
+            if scale >= TOOTHLESS_SCALE:
+                garbage = tuple(map(self.scales[0].measure_garbage, range(len(MEASURES))))
+            self.scales[scale] = Buckets(
+                times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy(), garbage
+            )
             if unmerged < MERGED:
                 break
             new = Buckets(times, sizes).cut(-unmerged, -(unmerged % MERGED) or None).merge()

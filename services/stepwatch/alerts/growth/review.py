@@ -20,7 +20,7 @@ BEYOND_DOUBT_STRENGTH = 6.0
 CLEAR_STRENGTH = 2.0
 # Stairs have three or four rises to show, so the search alone has to be convinced of them.
 LEAST_STRENGTH, LEAST_STAIRS_STRENGTH = 0.6, 1.0
-LEAST_STEADY_SHARE = 0.8
+LEAST_STEADY_SHARE, LEAST_LASTING_SHARE = 0.8, 0.25
 # A rise that is not clear waits until its rate is known this well.
 MOST_RATE_ERROR_SHARE = 0.085
 # No cache, and no run of record batches, makes this many jumps of a like height.
@@ -62,7 +62,10 @@ def review(history: History, finding: Finding) -> Finding | None:
         if error > MOST_RATE_ERROR_SHARE and finding.strength < CLEAR_STRENGTH:
             return None
     if finding.slowing and (lasting := _ask_what_outlasts_cache(history, finding)):
-        share, error = lasting.share, 0
+        if lasting.share + 2 * lasting.error < LEAST_LASTING_SHARE:
+            return None
+        if lasting.share > LEAST_LASTING_SHARE:
+            share, error = lasting.share, 0
     return _refine(finding, share, error)
 
 
@@ -73,7 +76,7 @@ def _ask_what_outlasts_cache(history: History, finding: Finding) -> _Opinion | N
     opinion = _ask(history, finding, scale, finding.curve.coarsen(scale - finding.scale))
     if opinion is None or not opinion.has_cache or opinion.jumps or opinion.error > 0.15:
         return None
-    return opinion if 0.25 < opinion.share < 1 - opinion.error else None
+    return opinion if opinion.share < 1 - opinion.error else None
 
 
 def _refine(finding: Finding, share: float, error: float) -> Finding:
@@ -85,7 +88,7 @@ def _refine(finding: Finding, share: float, error: float) -> Finding:
 def _choose_views(history: History, finding: Finding) -> list[tuple[int, Curve]]:
     """The finding's own curve, and the sharpest one that reaches back to its start."""
     own = finding.curve
-    toothed = history.scales[0].read_means(own.measure)[1]
+    toothed = history.scales[0].measure_garbage(own.measure) > 0
     sharpest = Curve(MEAN if toothed else own.statistic, own.measure)
     views = [(finding.scale, own)]
     reach = finding.start + 0.15 * finding.span

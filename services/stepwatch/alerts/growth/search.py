@@ -12,6 +12,7 @@ from stepwatch.alerts.growth.history import (
     LOW,
     MEAN,
     MERGED,
+    TOOTHLESS_SCALE,
     Buckets,
     Floats,
     History,
@@ -20,11 +21,12 @@ from stepwatch.alerts.growth.review import is_worth_review
 from stepwatch.alerts.growth.shapes import Fit, fit_shapes
 
 LEAST_AGE_STEPS = 250
-# A cache is at its straightest when it begins, so a steep rise that is not clear needs longer.
-LEAST_STEEP_SPAN_STEPS, STEEP_STRENGTH = 230, 3.0
+# A cache is at its straightest when it begins, and the first teeth can hide its bend.
+HASTY_STRENGTH = 3.0
+DOUBTFUL_STEEP_SPAN_STEPS, DOUBTFUL_TOOTHED_SPAN_STEPS = 230, 300
 # Teeth and a rise in level can line up for a tooth or two, so a curve with teeth needs longer.
 LEAST_TOOTHED_SPAN_STEPS = 220
-# Spikes alone seem to grow while they drift up the teeth of a sawtooth.
+# Spikes alone seem to grow while they drift up a sawtooth, by as much as a tooth is tall.
 LEAST_SPIKE_SPAN_STEPS = 1500
 PERSISTENT_SPAN_STEPS = 400
 SUSPECT_SPAN_STEPS = 100
@@ -105,7 +107,8 @@ def _examine(
     if len(warm) and sizes[-1] - np.sort(warm)[-1 - len(warm) // 10] < 0.3 * grown:
         # Memory has been about this high before: a long tooth, a refill or a wander.
         return None
-    if curve.statistic == MEAN and scale < 2 and history.scales[scale].read_means(curve.measure)[1]:
+    toothed = history.scales[scale].measure_garbage(curve.measure) > 0
+    if toothed and curve.statistic == MEAN and scale < TOOTHLESS_SCALE:
         # The teeth have been taken out, and the window may be too short to hold three of them.
         envelope_rises = grown, grown
     else:
@@ -140,8 +143,10 @@ def _examine(
     ):
         strength = max(strength, 1)
     least_span = _choose_least_span(covered, curve, grown, stride) - spacing
-    if not (gentle or fit.stairs or strength >= STEEP_STRENGTH):
-        least_span = max(least_span, LEAST_STEEP_SPAN_STEPS)
+    if strength < HASTY_STRENGTH and toothed:
+        least_span = max(least_span, DOUBTFUL_TOOTHED_SPAN_STEPS)
+    elif strength < HASTY_STRENGTH and not (gentle or fit.stairs):
+        least_span = max(least_span, DOUBTFUL_STEEP_SPAN_STEPS)
     return Finding(
         curve=curve,
         scale=scale,
@@ -176,7 +181,8 @@ def _choose_least_span(covered: Buckets, curve: Curve, grown: float, stride: flo
         return min(SPARSE_SPAN_POINTS * stride, SPARSE_SPAN_STEPS)
     means = covered.sizes[MEAN + curve.measure].astype(np.float64)
     if curve.statistic == HIGH and fit_slope(np.arange(len(means)) / len(means), means) < grown / 4:
-        return LEAST_SPIKE_SPAN_STEPS
+        depth = float(np.median(means - covered.sizes[LOW + curve.measure]))
+        return LEAST_SPIKE_SPAN_STEPS if grown > 3 * depth else math.inf
     toothed = curve.width > 1 or (means[:-1] - means[1:]).max() > grown / 5
     return LEAST_TOOTHED_SPAN_STEPS if toothed else LEAST_SPAN_STEPS
 
