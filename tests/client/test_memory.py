@@ -54,6 +54,19 @@ def test_overlapping_step_does_not_erase_anothers_peak():
     assert meter.end(outer)[0][1] - inner[1] > 180 * MIB
 
 
+@linux_only
+def test_step_left_open_by_a_closed_run_does_not_cost_later_runs_their_exact_peaks(stored):
+    with stepwatch.init("job", run="first") as run:
+        # As a Keras callback does when `fit` raises.
+        abandoned = run.step()
+        abandoned.__enter__()
+        np.ones(200 * MIB, np.uint8)
+    with stepwatch.init("job", run="second") as run, run.step():
+        pass
+    query = "SELECT run, method FROM step_memory WHERE allocator = 'host'"
+    assert stored(query) == [("second", "high_water_mark")]
+
+
 def test_without_proc_it_falls_back_and_says_so(tmp_path):
     gauge = HostGauge(tmp_path)
     assert not gauge.reset()

@@ -175,6 +175,7 @@ class Run:
         if reporter is None:
             return
         atexit.unregister(self._at_exit)
+        reporter.meter.close()
         if reporter.relay is not None:
             # Some versions of Python start no thread once they are exiting.
             with suppress(RuntimeError):
@@ -229,9 +230,11 @@ def _phase(text: str | None) -> Phase | None:
 
 
 def _number(value: Any) -> int | None:
+    if value is None:
+        return None
     try:
-        if value is None or abs(number := operator.index(value)) < 1 << 62:
-            return None if value is None else number
+        if abs(number := operator.index(value)) < 1 << 62:
+            return number
     except (TypeError, ValueError, RuntimeError):
         pass
     warn_once("number", f"{value!r} is not a step number; steps are counted instead")

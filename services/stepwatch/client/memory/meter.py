@@ -15,7 +15,7 @@ _EAGER_SEARCHES = 10
 Start = dict[Gauge, Level | None]
 
 # The counters are the process's, so a step that overlaps another, of any run, must not reset them.
-_open: set[int] = set()
+_open: dict[int, "Meter"] = {}
 
 
 class Meter:
@@ -35,7 +35,7 @@ class Meter:
         if self._searches < _EAGER_SEARCHES or time.monotonic() > self._search_at:
             self._search()
         start: Start = {}
-        _open.add(id(start))
+        _open[id(start)] = self
         may_reset = self._reset_peaks and len(_open) == 1
         for gauge in self._gauges:
             try:
@@ -58,7 +58,13 @@ class Meter:
         return readings
 
     def cancel(self, start: Start) -> None:
-        _open.discard(id(start))
+        _open.pop(id(start), None)
+
+    def close(self) -> None:
+        """Forget the steps that never ended, which would keep later runs from resetting."""
+        for key, meter in _open.copy().items():
+            if meter is self:
+                _open.pop(key, None)
 
     def host_bytes(self) -> int | None:
         return self._held([gauge for gauge in self._gauges if gauge is self._host])
