@@ -121,6 +121,18 @@ def test_unusable_spool_folder_falls_back_to_memory(stored, tmp_path, caplog):
     assert "using memory" in caplog.text
 
 
+@pytest.mark.parametrize("is_usable", [True, False])
+def test_closing_promises_a_resend_only_for_what_is_on_disk(tmp_path, is_usable, monkeypatch):
+    said = {}
+    monkeypatch.setattr("stepwatch.client.sender.warn_once", said.setdefault)
+    if not is_usable:
+        (tmp_path / "spool").write_text("a file in the way")
+    with stepwatch.init("job", url=f"http://127.0.0.1:{free_port()}") as run, run.step():
+        pass
+    words = " ".join(said.values())
+    assert ("stepwatch resend" in words, "are lost" in words) == (is_usable, not is_usable)
+
+
 def test_forked_children_report_as_workers_of_their_own(any_site):
     program = """
         import multiprocessing, os, sys, stepwatch

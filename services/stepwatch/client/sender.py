@@ -87,7 +87,10 @@ class Sender:
         for thread in (self._tracer, self._summariser):
             thread.join(max(deadline - time.monotonic(), 1))
         self._shipper.close(_CLOSE_SECONDS)
-        if len(self.spool):
+        in_memory = self.spool.count_in_memory()
+        if in_memory:
+            warn_once("lost", "some records could be neither sent nor spooled, and are lost")
+        if len(self.spool) > in_memory:
             warn_once(
                 "unsent",
                 f"some records are still in {self._options.spool}; the next run on this machine, "

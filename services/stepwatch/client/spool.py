@@ -52,6 +52,12 @@ class Spool:
     def __len__(self) -> int:
         return len(self._traces) + len(self._others)
 
+    def count_in_memory(self) -> int:
+        """The envelopes that will not outlive this process."""
+        with self._lock:
+            entries = itertools.chain(self._traces.values(), self._others.values())
+            return sum(entry.content is not None for entry in entries)
+
     def open(self) -> None:
         """Without a usable folder, envelopes wait in memory under the same bound."""
         try:
