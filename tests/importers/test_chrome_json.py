@@ -7,6 +7,7 @@ import pytest
 
 from stepwatch.errors import BadInputError
 from stepwatch.importers.chrome_json import ChromeTrace, to_nanos
+from stepwatch.importers.content import open_content
 
 EVENTS = [{"name": 'é "}, \\', "ts": -12, "args": {"ok": True, "dims": [[1], None]}}, {"ts": 2}]
 
@@ -93,7 +94,8 @@ def test_bad_input_names_its_cause(content, cause):
         read(content)
 
 
-def test_cut_gzip_is_bad_input():
-    content = gzip.compress(json.dumps(EVENTS).encode())[:-12]
-    with pytest.raises(BadInputError, match="gzip data is cut short"):
-        read(content, lambda content: gzip.GzipFile(fileobj=io.BytesIO(content)))
+def test_gzip_that_is_cut_long_after_its_head_is_bad_input(tmp_path):
+    path = tmp_path / "trace.json.gz"
+    path.write_bytes(gzip.compress(json.dumps([{"name": "n" * 1000}] * 2000).encode())[:-12])
+    with open_content(path) as content, pytest.raises(BadInputError, match="gzip data is cut"):
+        list(ChromeTrace(content).events())

@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from decimal import Context, Decimal
 from typing import Any
@@ -180,22 +179,14 @@ class ChromeTrace:
         if len(kept) > MAX_VALUE_CHARS:
             raise self._wrong(f"one value is over {MAX_VALUE_CHARS >> 20} MiB long", self._at)
         # Doubling keeps a long value from being parsed once for every chunk.
-        chunk = self._bytes(max(_CHUNK_BYTES, len(kept)))
+        chunk = self._file.read(max(_CHUNK_BYTES, len(kept)))
         if self._decoder is None:
-            while len(chunk) < 4 and (more := self._bytes(4)):
+            while len(chunk) < 4 and (more := self._file.read(4)):
                 chunk += more
             self._decoder = codecs.getincrementaldecoder(json.detect_encoding(chunk))("replace")
         self._lines_before += self._text.count("\n", 0, self._at)
         self._ended = not chunk
         self._text, self._at = kept + self._decoder.decode(chunk, self._ended), 0
-
-    def _bytes(self, size: int) -> bytes:
-        try:
-            return self._file.read(size)
-        except EOFError as error:
-            raise BadInputError("the gzip data is cut short") from error
-        except (OSError, zlib.error) as error:
-            raise BadInputError(f"it cannot be read: {error}") from error
 
     def _expected(self, what: str) -> BadInputError:
         if not self._peek():
