@@ -113,6 +113,12 @@ def test_dead_letters_and_drops_are_problems_while_recent(pipeline):
     assert (found[("dead_letters",)], found[("recent_drops",)], problems) == (1, 0, [])
 
 
+def test_own_rules_have_a_series_before_they_fire(pipeline):
+    found, _ = look(pipeline)
+    assert found["alerts", "rule_failed", "firing"] == 0
+    assert found["alerts", "dead_letters", "firing"] == 0
+
+
 def test_scrape_says_that_the_store_is_down(pipeline):
     pipeline.store.close()
     found, problems = look(pipeline)

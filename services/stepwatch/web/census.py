@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from stepwatch.alert_settings import Rules
+from stepwatch.alert_settings import OWN_RULES, Rules
 from stepwatch.store.database import FILE_NAME, Store
 
 MOST_ALLOCATORS = 16
@@ -141,7 +141,7 @@ def take_census(store: Store, most_jobs: int, now: datetime) -> Census:
         finally:
             timer.cancel()
             timer.join()
-    rules = [*Rules.model_fields, "rule_failed", *(rule for rule, _, _ in open_alerts)]
+    rules = [*Rules.model_fields, *OWN_RULES, *(rule for rule, _, _ in open_alerts)]
     alerts = {rule: {"pending": 0, "firing": 0} for rule in rules}
     for rule, state, count in open_alerts:
         alerts[rule][state] = count

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import AlertSettings, matches
+from stepwatch.alert_settings import OWN_RULES, AlertSettings, matches
 from stepwatch.alerts.notify.content import describe, link_to
 from stepwatch.alerts.notify.messages import Kind, Message, save_messages
 from stepwatch.alerts.notify.senders import REFRESH_EVERY, receiver_name
@@ -29,7 +29,7 @@ _FIRING = """
         min(alerts.fired_at) AS fired_at,
         bool_or(
             runs.last_seen_at IS NULL OR runs.last_seen_at >= $fresh_since
-            OR (job = 'stepwatch' AND rule IN ('rule_failed', 'dead_letters'))
+            OR (job = 'stepwatch' AND list_contains($own_rules, rule))
             OR (rule = 'stalled' AND coalesce(alerts.fired_at >= $fresh_since, false))) AS fresh
     FROM alerts
     LEFT JOIN runs USING (job, run)
@@ -92,7 +92,7 @@ def queue_due(
     silences = [Scope(**row) for row in _rows(db, IN_FORCE, now=now)]
     changed: list[_Group] = []
     news: list[_News] = []
-    for row in _rows(db, _FIRING, fresh_since=now - _FRESH_FOR):
+    for row in _rows(db, _FIRING, fresh_since=now - _FRESH_FOR, own_rules=list(OWN_RULES)):
         key = row["job"], row["run"], row["rule"]
         before = unseen.pop(key, None)
         if unsilenced := unsilenced_workers(silences, *key, row["workers"]):
