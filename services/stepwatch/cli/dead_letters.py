@@ -16,11 +16,6 @@ if TYPE_CHECKING:
 
 commands = Typer()
 
-_ID = "concat_ws(':', topic, partition, position)"
-_LIST = f"""
-    SELECT {_ID} AS id, received_at, octet_length(bytes) AS size_bytes, reason FROM dead_letters
-    ORDER BY received_at DESC, topic, partition, position DESC LIMIT $limit"""
-_SHOW = f"FROM dead_letters WHERE {_ID} = $id ORDER BY received_at DESC LIMIT 1"
 _SHOWN_BYTES = 200
 _SHOWN_REASONS = 20
 
@@ -55,17 +50,25 @@ def dead_letters(
         elif action is Action.SHOW and ids:
             _show(access, ids[0], raw, style)
         else:
-            result = access.query(_LIST, {"limit": limit})
-            if result.table.num_rows or style is not Format.TABLE:
-                print_result(result, style)
-            if result.table.num_rows in (0, limit):
-                say("There may be more: see --limit." if result.table else "No dead letters.")
+            _list(access, limit, style)
+
+
+def _list(access: "Access", limit: int, style: Format) -> None:
+    from stepwatch.consumer.dead_letters import NEWEST_LETTERS
+
+    result = access.query(NEWEST_LETTERS, {"limit": limit})
+    count = result.table.num_rows
+    if count or style is not Format.TABLE:
+        print_result(result, style)
+    if count in (0, limit):
+        say("There may be more: see --limit." if count else "No dead letters.")
 
 
 def _show(access: "Access", name: str, raw: bool, style: Format) -> None:
+    from stepwatch.consumer.dead_letters import LETTER_BY_ID
     from stepwatch.wire import envelope as wire
 
-    letters = access.query(_SHOW, {"id": name}).table.to_pylist()
+    letters = access.query(LETTER_BY_ID, {"id": name}).table.to_pylist()
     if not letters:
         raise BadInputError(f"there is no dead letter {name}")
     content = letters[0]["bytes"]

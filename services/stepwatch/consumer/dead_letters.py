@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
@@ -16,6 +16,14 @@ from stepwatch.wire import envelope as wire
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 log = logging.getLogger(__name__)
+
+_ID = "concat_ws(':', topic, partition, position)"
+
+NEWEST_LETTERS = f"""
+    SELECT {_ID} AS id, received_at, octet_length(bytes) AS size_bytes, reason FROM dead_letters
+    ORDER BY received_at DESC, topic, partition, position DESC LIMIT $limit"""
+# A recreated topic uses its positions again, so an id can name several letters.
+LETTER_BY_ID = f"FROM dead_letters WHERE {_ID} = $id ORDER BY received_at DESC LIMIT 1"
 
 _REASONS = """
     SELECT reason FROM dead_letters
@@ -33,15 +41,18 @@ _EVICT = """
                   min(position), max(position)), count(*)
     FROM oldest GROUP BY topic, partition;
     DELETE FROM dead_letters WHERE rowid IN (SELECT row FROM oldest)"""
-_CHOSEN = """
-    SELECT topic, partition, position, received_at, bytes FROM dead_letters
-    WHERE $ids::VARCHAR[] IS NULL
-       OR list_contains($ids, concat_ws(':', topic, partition, position))
+_CHOSEN = f"""
+    SELECT {_ID} AS id, received_at, bytes FROM dead_letters
+    WHERE $ids::VARCHAR[] IS NULL OR list_contains($ids, id)
     ORDER BY received_at, position"""
-_FORGET = """
-    DELETE FROM dead_letters
-    WHERE (topic, partition, position, received_at) IN
-          (SELECT (unnest(?), unnest(?), unnest(?), unnest(?)))"""
+_FORGET = f"""
+    DELETE FROM dead_letters WHERE ({_ID}, received_at) IN (SELECT (unnest(?), unnest(?)))"""
+
+
+class _Letter(NamedTuple):
+    id: str
+    received_at: datetime
+    content: bytes
 
 
 class Replayed(NamedTuple):
@@ -92,34 +103,37 @@ def replay(store: Store, publisher: Publisher, ids: Sequence[str] | None) -> Rep
     """
     with store.cursor() as db:
         rows = db.execute(_CHOSEN, {"ids": None if ids is None else list(ids)}).fetchall()
-    if unknown := set(ids or ()) - {_name(row) for row in rows}:
+    letters = [_Letter(*row) for row in rows]
+    if unknown := set(ids or ()) - {letter.id for letter in letters}:
         raise BadInputError(f"there is no dead letter {min(unknown)}")
-    kept = []
-    wholes: dict[object, list[tuple[Envelope, tuple[Any, ...]]]] = defaultdict(list)
-    for row in rows:
-        try:
-            part = wire.parse(row[-1])
-        except BadInputError as error:
-            kept.append(f"{_name(row)}: {error}")
-            continue
-        key = (part.producer_id, part.sequence, part.part_count) if part.part_count > 1 else row[:4]
-        wholes[key].append((part, row))
-    envelopes, sent = [], []
-    for found in wholes.values():
-        parts = {part.part_index: part for part, _ in found}
-        if len(parts) < found[0][0].part_count:
-            reason = f"only {len(parts)} of its envelope's {found[0][0].part_count} parts are here"
-            kept += [f"{_name(row)}: {reason}" for _, row in found]
-        else:
-            envelopes.append(wire.join([parts[index] for index in sorted(parts)]))
-            sent += [row[:4] for _, row in found]
+    envelopes, used, kept = _reassemble(letters)
     if not envelopes:
         return Replayed([], kept)
     positions = publisher.publish(envelopes)
     with store.transaction() as db:
-        db.execute(_FORGET, [list(column) for column in zip(*sent, strict=True)])
+        db.execute(_FORGET, [[each.id for each in used], [each.received_at for each in used]])
     return Replayed(positions, kept)
 
 
-def _name(row: Sequence[object]) -> str:
-    return ":".join(map(str, row[:3]))
+def _reassemble(letters: Sequence[_Letter]) -> tuple[list[Envelope], list[_Letter], list[str]]:
+    """The whole envelopes, the letters that they are made of, and why each other one is not."""
+    kept = []
+    wholes: dict[object, list[tuple[Envelope, _Letter]]] = defaultdict(list)
+    for number, letter in enumerate(letters):
+        try:
+            part = wire.parse(letter.content)
+        except BadInputError as error:
+            kept.append(f"{letter.id}: {error}")
+            continue
+        key = (part.producer_id, part.sequence, part.part_count) if part.part_count > 1 else number
+        wholes[key].append((part, letter))
+    envelopes, used = [], []
+    for found in wholes.values():
+        parts = {part.part_index: part for part, _ in found}
+        if len(parts) < found[0][0].part_count:
+            reason = f"only {len(parts)} of its envelope's {found[0][0].part_count} parts are here"
+            kept += [f"{letter.id}: {reason}" for _, letter in found]
+        else:
+            envelopes.append(wire.join([parts[index] for index in sorted(parts)]))
+            used += [letter for _, letter in found]
+    return envelopes, used, kept
