@@ -104,9 +104,19 @@ class LocalAccess:
             return Status(now, None, None, f"there is no store in {self._settings.data}")
         return collect_status(self._store, None, self._settings.metrics_jobs, now)
 
-    def _freshen(self) -> None:
-        if self._settings.kafka is None and not self._drained:
+    def refresh(self) -> None:
+        """Open the store, and store what waits in the embedded topics now.
+
+        Call it from one thread at a time. Once it has returned, several may query at once.
+        """
+        if self._settings.kafka is None:
             self._catch_up()
+        else:
+            _ = self._store
+
+    def _freshen(self) -> None:
+        if not self._drained:
+            self.refresh()
 
     def _catch_up(self) -> None:
         with closing(self._transport.reader()) as reader:

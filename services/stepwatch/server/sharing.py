@@ -45,7 +45,7 @@ def connect_shared(settings: Settings) -> Iterator[Access]:
     try:
         if isinstance(shared.access, LocalAccess):
             with _turn:
-                _freshen(shared.access, settings)
+                shared.access.refresh()
         yield shared.access
     finally:
         with _turn:
@@ -54,11 +54,3 @@ def connect_shared(settings: Settings) -> Iterator[Access]:
                 if _folders.get(key) is shared:
                     del _folders[key]
                 shared.opened.close()
-
-
-def _freshen(access: LocalAccess, settings: Settings) -> None:
-    """Opens the store and stores what waits in the embedded topics, which takes one at a time."""
-    if settings.kafka is None:
-        access.wait([])
-    else:
-        access.query("SELECT 1", {})
