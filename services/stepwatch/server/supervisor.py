@@ -17,6 +17,7 @@ from stepwatch.settings import Settings
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
 _STOP_SECONDS = 20
 
@@ -29,13 +30,13 @@ def supervise(
 ) -> None:
     """Raises if the first start fails. After that, any failure is followed by another start."""
     ever_ready = False
-    failures = 0
+    pause_seconds = _FIRST_PAUSE_SECONDS
     while not stop.is_set():
         child, news = _start(settings, listener)
         try:
             problem = _await_start(news, stop)
             if problem is None and not stop.is_set():
-                failures = 0
+                pause_seconds = _FIRST_PAUSE_SECONDS
                 if not ever_ready:
                     ever_ready = True
                     on_ready()
@@ -48,8 +49,8 @@ def supervise(
         if not ever_ready:
             raise UnavailableError(problem)
         log.error("%s; starting it again", problem or f"the consumer ended ({child.exitcode})")
-        stop.wait(min(0.5 * 2**failures, _LONGEST_PAUSE_SECONDS))
-        failures += 1
+        stop.wait(pause_seconds)
+        pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
 
 def _start(settings: Settings, listener: socket.socket) -> tuple[BaseProcess, Connection]:
