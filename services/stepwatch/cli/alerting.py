@@ -92,7 +92,7 @@ def silence(
             rows = access.query("FROM silences WHERE id = $id", {"id": end}).table.to_pylist()
             if not rows:
                 raise BadInputError(f"there is no silence with the id {end}")
-            changed = Silence(**rows[0] | {"ends_at": now})
+            changed = Silence(**rows[0] | {"ends_at": min(rows[0]["ends_at"], now)})
         elif job is not None:
             changed = Silence(
                 job=job, run=run, worker=worker, rule=rule, ends_at=ends_at, reason=reason
