@@ -103,6 +103,7 @@ def test_compare_explains_each_choice(history, query, status, expected):
 
 
 def test_alerts_are_filtered_and_paged_with_open_ones_first(pipeline, web):
+    pipeline.send_steps([make_step()], Origin("old", "r3", "0"))
     add_alerts(pipeline, "old", "resolved", 30)
     add_alerts(pipeline, MARKUP, summary=MARKUP)
     pages = [web.get("/alerts", params={"page": page}) for page in (1, 2, 99)]
@@ -111,6 +112,17 @@ def test_alerts_are_filtered_and_paged_with_open_ones_first(pipeline, web):
     one = web.get("/alerts?job=old&run=r3&rule=stalled&state=resolved")
     assert re.findall(r'href="./run\?(.*?)"', one.text) == ["job=old&amp;run=r3&amp;worker=0"]
     assert "No alert matches" in words(web.get("/alerts?job=old&state=firing"))
+
+
+def test_alert_links_only_to_a_run_that_exists(pipeline, web):
+    pipeline.send_steps([make_step()], Origin("real", "r0", "0"))
+    add_alerts(pipeline, "real")
+    pipeline.put_raw(*[b"\xff"] * 100)
+    pipeline.drain()
+    pipeline.judge()
+    page = web.get("/alerts")
+    assert "dead_letters stepwatch dead_letters" in words(page)
+    assert re.findall(r'href="./run\?(.*?)"', page.text) == ["job=real&amp;run=r0&amp;worker=0"]
 
 
 def test_silence_covers_only_its_own_name_until_it_is_ended(pipeline, web):

@@ -28,8 +28,10 @@ State = Literal["", "firing", "pending", "resolved"]
 
 _CHOSEN = "$job IN ('', job) AND $run IN ('', run) AND $rule IN ('', rule)"
 _COUNTS = f"SELECT state, count(*) AS alerts FROM alerts WHERE {_CHOSEN} GROUP BY ALL"
+# Stepwatch's own alerts, and some of SQL rules, name no run that has a page.
 _PAGE = f"""
-    FROM alerts WHERE {_CHOSEN} AND $state IN ('', state)
+    SELECT *, EXISTS (FROM internal.workers w WHERE w.job = a.job AND w.run = a.run) AS has_run
+    FROM alerts a WHERE {_CHOSEN} AND $state IN ('', state)
     ORDER BY list_position(['firing', 'pending'], state),
              coalesce(resolved_at, fired_at, pending_at) DESC,
              job, run, rule, worker, phase, allocator, pending_at
