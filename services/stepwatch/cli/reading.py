@@ -1,25 +1,13 @@
-"""The commands that read the store."""
+"""The `sql` command."""
 
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Typer
 
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_result, print_stream
-from stepwatch.settings import Settings, load
-
-if TYPE_CHECKING:
-    from stepwatch.store.guard import Result
-
-
-def fetch(settings: Settings, query: str, params: Mapping[str, Any]) -> "Result":
-    from stepwatch.server.access import connect
-
-    with connect(settings) as access:
-        return access.query(query, params)
-
+from stepwatch.settings import load
 
 commands = Typer()
 
@@ -37,7 +25,10 @@ def sql(
     text = sys.stdin.read() if query == "-" else query
     settings = load(data=data, url=url)
     if style is Format.TABLE:
-        print_result(fetch(settings, text, {}), style)
+        # Printed once the folder is free again, since a pager can block for long.
+        with connect(settings) as access:
+            result = access.query(text, {})
+        print_result(result, style)
     else:
         with connect(settings) as access, access.stream(text, {}) as reader:
             print_stream(reader, style)

@@ -1,4 +1,4 @@
-"""Reports as titled tables of readable cells, for a terminal or a page to draw.
+"""Reports as titled tables of readable cells, for a terminal to draw.
 
 Cells hold users' text as it is, so whoever draws them must escape it.
 """
