@@ -1,6 +1,6 @@
 """One batch of messages into rows and dead letters, inside the caller's transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from stepwatch.topics.contract import Message
 from stepwatch.wire import envelope as wire
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
-# Of decompressed payloads. Flattening needs about five times as much memory. DuckDB writes a whole
-# row group straight to its file, at a third of the cost of going through its log, so a full batch
-# is about two of those.
+# Of decompressed payloads. DuckDB writes a whole row group straight to its file, at a third of the
+# cost of going through its log, so a full batch is about two of those.
 BATCH_BYTES = 72 << 20
+# Flattening needs five times as much memory, and is quickest when it can use the same again.
+CHUNK_BYTES = 12 << 20
 
 Refusals = list[tuple[Message, str]]
 
@@ -102,6 +103,25 @@ def _without_copies(opened: list[_Opened]) -> tuple[list[_Opened], list[_Opened]
 
 
 def _flatten_good(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
+    good: list[_Opened] = []
+    flattened = []
+    for chunk in _cut(items):
+        kept, rows = _flatten_chunk(chunk, refused)
+        good += kept
+        flattened += [rows] if rows else []
+    return good, Rows.join(flattened) if flattened else None
+
+
+def _cut(items: list[_Opened]) -> Iterator[list[_Opened]]:
+    start = size = 0
+    for stop, item in enumerate(items, 1):
+        size += len(item.payload)
+        if size >= CHUNK_BYTES or stop == len(items):
+            yield items[start:stop]
+            start, size = stop, 0
+
+
+def _flatten_chunk(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
     while items:
         try:
             return items, flatten([i.envelope for i in items], [i.payload for i in items])

@@ -206,7 +206,7 @@ class Consumer:
         self._reader.trim(needed)
 
     def _commit(self, messages: list[Message]) -> int:
-        with self._writing() as db:
+        with self._store.kinds_lock, self._writing() as db:
             count = ingest(db, messages, datetime.now(UTC))
             reached = {position.partition: position.offset + 1 for position, _ in messages[:count]}
             offsets.save(db, reached, self._extents)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from stepwatch.errors import BadInputError
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 from stepwatch.wire.v1.payload_pb2 import Payload
@@ -26,8 +28,8 @@ def _find_nested(message: Any) -> Mapping[int, Any]:
 
 
 @cache
-def _list_tag_bytes() -> bytes:
-    """The bytes that an item of any list can start with, however its tag is spelled."""
+def _list_tag_bits() -> set[int]:
+    """The low seven bits of the first byte of any list's item, however its tag is spelled."""
     seen: set[Any] = set()
     pending: list[Any] = [Payload.DESCRIPTOR]
     found: set[int] = set()
@@ -37,7 +39,7 @@ def _list_tag_bytes() -> bytes:
             nested = [field for field in message.fields if field.message_type]
             pending += [field.message_type for field in nested]
             found |= {(f.number << 3 | _SIZED) & 0x7F for f in nested if _is_repeated(f)}
-    return bytes([*found, *(byte | 0x80 for byte in found)])
+    return found
 
 
 def _is_repeated(field: Any) -> bool:
@@ -51,7 +53,8 @@ def weigh(envelope: Envelope, payload: bytes) -> int:
         return len(payload)
     names = len(f"{envelope.job}{envelope.run}{envelope.worker}".encode())
     cost = 1 + names // _ITEM_BYTES
-    bound = len(payload) - len(payload.translate(None, _list_tag_bytes()))
+    low_bits = np.frombuffer(payload, np.uint8) & 0x7F
+    bound = sum(int(np.count_nonzero(low_bits == tag)) for tag in _list_tag_bits())
     if bound * cost <= MOST_ITEMS:
         return bound * cost
     most = MOST_ITEMS // cost

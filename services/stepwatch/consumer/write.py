@@ -1,19 +1,13 @@
 """Flattened rows into the store, inside the caller's transaction."""
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer.flatten.batch import Rows
 from stepwatch.consumer.write_debug import write_debug
+from stepwatch.consumer.write_traces import write_traces
 from stepwatch.store.archive import thaw
-from stepwatch.store.database import append
-
-_KNOWN_TRACES = """
-    SELECT trace_id
-    FROM (FROM internal.traces UNION ALL BY NAME
-          FROM archive.traces WHERE started_at BETWEEN $first AND $last)
-    WHERE trace_id IN (SELECT trace_id FROM arriving)"""
+from stepwatch.store.database import append, find_bounds
 
 # A step's summary and its trace come on different topics, in either order. Take out whatever is
 # stored of the arriving steps, and put it back merged. The bounds keep history out of the scan.
@@ -110,18 +104,18 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
     db.register("arriving_operations", rows.operations)
     db.register("arriving_heartbeats", rows.heartbeats)
     if rows.traces:
-        _append_traces(db, rows.traces)
+        write_traces(db, rows.traces)
     append(db, "drops", rows.drops)
     if rows.steps.num_rows or rows.memory.num_rows:
         thaw(db, ["steps", "step_memory"], _TOUCHED)
     if rows.steps.num_rows:
         take_out = _TAKE_OUT.format(table="steps", what="steps")
-        _merge(db, take_out, _bounds(rows.steps), _MERGE_STEPS)
+        _merge(db, take_out, find_bounds(rows.steps), _MERGE_STEPS)
     if rows.memory.num_rows:
         take_out = _TAKE_OUT.format(table="step_memory", what="memory")
-        _merge(db, take_out, _bounds(rows.memory), _MERGE_MEMORY)
+        _merge(db, take_out, find_bounds(rows.memory), _MERGE_MEMORY)
     if rows.operations.num_rows:
-        db.execute(_ADD_OPERATIONS, _bounds(rows.operations))
+        db.execute(_ADD_OPERATIONS, find_bounds(rows.operations))
     db.execute(_MARK_STALE)
     sightings = db.sql(_SIGHTINGS).to_arrow_table()
     if rows.debug:
@@ -132,20 +126,6 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
     _merge(db, _TAKE_OUT_WORKERS, {}, _MERGE_WORKERS)
 
 
-def _bounds(rows: pa.Table) -> dict[str, object]:
-    span = pc.min_max(rows["started_at"])
-    return {"first": span["min"].as_py(), "last": span["max"].as_py()}
-
-
 def _merge(db: DuckDBPyConnection, take_out: str, params: dict[str, object], put: str) -> None:
     db.register("taken", db.sql(take_out, params=params).to_arrow_table())
     db.execute(put)
-
-
-def _append_traces(db: DuckDBPyConnection, tables: dict[str, pa.Table]) -> None:
-    db.register("arriving", tables["internal.traces"])
-    bounds = _bounds(tables["internal.traces"])
-    known = db.sql(_KNOWN_TRACES, params=bounds).to_arrow_table()["trace_id"]
-    for name, rows in tables.items():
-        new = rows.filter(pc.invert(pc.is_in(rows["trace_id"], known))) if len(known) else rows
-        append(db, name, new)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError, UnavailableError
@@ -61,6 +62,8 @@ class Store:
         self._memory_mb = memory_mb
         # Held around a transaction that rewrites rollups. Of two at once, one would be aborted.
         self.rollup_lock = threading.Lock()
+        # Held around a transaction that adds traces or removes kinds, or one could lose its kinds.
+        self.kinds_lock = threading.Lock()
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
@@ -172,3 +175,9 @@ def append(db: DuckDBPyConnection, table: str, rows: pa.Table) -> None:
         db.register("appended", rows)
         db.execute(f"INSERT INTO {table} BY NAME FROM appended")
         db.unregister("appended")
+
+
+def find_bounds(rows: pa.Table) -> dict[str, object]:
+    """The `$first` and `$last` of the rows' `started_at`, which keep history out of a scan."""
+    span = pc.min_max(rows["started_at"])
+    return {"first": span["min"].as_py(), "last": span["max"].as_py()}

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import UnavailableError
-from stepwatch.store import archive, deletion
+from stepwatch.store import archive, deletion, kinds
 from stepwatch.store.archive import File, Table, quote
 from stepwatch.store.archive_writer import sweep, write_file
 from stepwatch.store.database import Store, is_conflict
@@ -80,13 +80,20 @@ class Retention:
                         self._commit(partial(deletion.drop_files, tables=group, before=end), group)
             if steps_end > _EPOCH:
                 self._commit(partial(deletion.drop_runs, before=steps_end))
+            if moved["nodes"]:
+                self._forget_kinds()
             sweep(self._store)
         return moved
 
     def delete_run(self, job: str, run: str) -> None:
         with self._lock:
             self._commit(partial(deletion.delete_run, store=self._store, job=job, run=run))
+            self._forget_kinds()
             sweep(self._store)
+
+    def _forget_kinds(self) -> None:
+        with self._store.kinds_lock, self._store.transaction() as db:
+            kinds.forget_unused(db)
 
     def _try_move(self, group: Sequence[Table], part: _Slice) -> Counter[str]:
         """A slice that late data keeps changing is left for the next pass."""

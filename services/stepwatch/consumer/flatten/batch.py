@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.debug import debug_tables
 from stepwatch.consumer.flatten.nested import Level, bools, decode, labels, require
 from stepwatch.consumer.flatten.operations import operation_rows
 from stepwatch.consumer.flatten.peaks import peak_rows
 from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
-from stepwatch.consumer.flatten.traces import trace_ids, trace_tables
+from stepwatch.consumer.flatten.traces import trace_ids, trace_tables, without_traces
 from stepwatch.consumer.flatten.tree import Tree
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
@@ -29,6 +30,32 @@ class Rows:
     drops: pa.Table
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        """A trace that several parts hold is kept from the first."""
+        traces: dict[str, pa.Table] = {}
+        for part in parts:
+            new = part.traces
+            if new and traces:
+                ids = new["internal.traces"]["trace_id"]
+                repeated = pc.is_in(ids, traces["internal.traces"]["trace_id"])
+                new = without_traces(new, ids.filter(repeated))
+            traces = _join_by_name([traces, new])
+        return cls(
+            pa.concat_tables(part.heartbeats for part in parts),
+            pa.concat_tables(part.steps for part in parts),
+            pa.concat_tables(part.memory for part in parts),
+            pa.concat_tables(part.operations for part in parts),
+            pa.concat_tables(part.drops for part in parts),
+            traces,
+            _join_by_name([part.debug for part in parts]),
+        )
+
+
+def _join_by_name(parts: list[dict[str, pa.Table]]) -> dict[str, pa.Table]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: pa.concat_tables(part[name] for part in parts if name in part) for name in names}
 
 
 def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:

@@ -37,10 +37,10 @@ def op_devices(tree: Tree) -> pa.Array:
 
 
 def op_columns(tree: Tree, devices: pa.Array) -> dict[str, pa.Array]:
-    """The derived columns of `internal.nodes`."""
+    """The derived columns of `internal.name_kinds`."""
     source = np.array([d.source for d in tree.parsed_devices], np.int64)[tree.nodes.parent]
-    names = tree.nodes["node_name"]
-    op_type = _extract(tree.nodes["timeline_label"], _EXECUTOR_LABEL)
+    names = tree.names
+    op_type = _extract(tree.labels, _EXECUTOR_LABEL)
     op_node = pa.nulls(len(names), pa.string())
     lane = np.full(len(names), _HOST)
 
@@ -58,7 +58,6 @@ def op_columns(tree: Tree, devices: pa.Array) -> dict[str, pa.Array]:
         "lane": labels(_LANES, lane),
         "op_node": op_node,
         "op_type": op_type,
-        "allocated_bytes": _allocated_bytes(tree),
     }
 
 
@@ -113,7 +112,7 @@ def _gpu_lanes(tree: Tree, rows: Ints, source: Ints, devices: pa.Array) -> Ints:
     return np.where(kept, np.where(is_copy, _COPY, _KERNEL), _SKIPPED)
 
 
-def _allocated_bytes(tree: Tree) -> pa.Array:
+def allocated_bytes(tree: Tree) -> pa.Array:
     totals = np.zeros(len(tree.nodes), np.int64)
     np.add.at(totals, tree.memory.parent, tree.memory.ints("total_bytes"))
     return pa.array(totals, mask=np.bincount(tree.memory.parent, minlength=len(totals)) == 0)

@@ -13,11 +13,10 @@ _METHODS = [None, "allocator", "lower_bound"]
 
 def peak_rows(tree: Tree, keys: pa.Table) -> pa.Table:
     """Rows of `step_memory`. `keys` has a row for each trace."""
-    memory = tree.memory
-    device = tree.nodes.parent[memory.parent]
+    device = tree.nodes.parent[tree.memory.parent]
     # Host allocators also appear under GPU devices, so the unit is the task and not the device.
     tasks = pa.array([d.task for d in tree.parsed_devices], pa.string()).dictionary_encode()
-    allocators = memory["allocator_name"].dictionary_encode()
+    allocators = tree.allocators
     shape = (len(keys) or 1, len(tasks.dictionary) or 1, len(allocators.dictionary) or 1)
     coordinates = (
         tree.devices.parent[device],

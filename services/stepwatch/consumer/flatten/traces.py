@@ -4,9 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stepwatch.consumer.flatten.kinds import set_apart
 from stepwatch.consumer.flatten.nested import Ints, Level
 from stepwatch.consumer.flatten.operations import profiled_op_rows
-from stepwatch.consumer.flatten.ops import op_columns, op_devices
+from stepwatch.consumer.flatten.ops import allocated_bytes, op_columns, op_devices
 from stepwatch.consumer.flatten.tree import Tree
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.v1.tensor_pb2 import DataType
@@ -17,11 +18,8 @@ _MEMORY_STATS = [
     for prefix in ("", "device_")
     for name in ("temp_memory_size", "persistent_memory_size", "persistent_tensor_alloc_ids")
 ]
-_MEMORY = ("allocator_name", "total_bytes", "peak_bytes", "live_bytes", "allocator_bytes_in_use")
-_ALLOCATION = (
-    *("requested_bytes", "allocated_bytes", "allocator_name"),
-    *("allocation_id", "has_single_reference", "ptr"),
-)
+_BUFFER_KIND = ("requested_bytes", "allocated_bytes", "allocator_name", "has_single_reference")
+_OUTPUT_BUFFER = "tensor_description.allocation_description."
 _DTYPES = {number: name for name, number in DataType.items()}
 
 
@@ -43,9 +41,37 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
 
     def of_nodes(node: Ints, **columns: object) -> pa.Table:
         trace = tree.node_trace[node]
-        return of_traces(trace, node_index=node - first_node[trace], **columns)
+        return of_traces(trace, node_index=(node - first_node[trace]).astype(np.int32), **columns)
 
     device_names = op_devices(tree)
+    node_names, name_kinds = set_apart(
+        node_name=tree.names, timeline_label=tree.labels, **op_columns(tree, device_names)
+    )
+    node_sizes, size_kinds = set_apart(
+        **nodes.columns(*_MEMORY_STATS, under="memory_stats."),
+        allocated_bytes=allocated_bytes(tree),
+    )
+    memory_kind, memory_kinds = set_apart(
+        memory_index=memory.index,
+        allocator_name=tree.allocators,
+        **memory.columns("total_bytes", "peak_bytes", "live_bytes"),
+    )
+    allocation_kind, allocation_kinds = set_apart(
+        memory_index=memory.index[allocations.parent],
+        allocation_index=allocations.index,
+        allocator_name=tree.allocators.take(allocations.parent),
+        alloc_bytes=allocations["alloc_bytes"],
+    )
+    ptr = outputs[_OUTPUT_BUFFER + "ptr"]
+    output_kind, output_kinds = set_apart(
+        output_index=outputs.index,
+        slot=outputs["slot"],
+        dtype=_dtype_names(outputs["tensor_description.dtype"]),
+        unknown_rank=outputs["tensor_description.shape.unknown_rank"],
+        **_shapes(outputs["tensor_description.shape.dim"]),
+        **outputs.columns(*_BUFFER_KIND, under=_OUTPUT_BUFFER),
+        ptr_high=pc.shift_right(ptr, pa.scalar(32, pa.uint64())),
+    )
     return {
         "internal.traces": keys.append_column("trace_id", pa.array(ids)),
         "internal.profiled_ops": profiled_op_rows(tree.traces, keys, ids),
@@ -56,36 +82,47 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
             thread_names=devices.mapping("thread_names"),
             op_device=device_names,
         ),
+        "internal.name_kinds": name_kinds,
+        "internal.size_kinds": size_kinds,
         "internal.nodes": of_nodes(
             np.arange(len(nodes)),
-            device_index=devices.index[nodes.parent],
-            **nodes.columns("node_name", "timeline_label", "thread_id"),
+            device_index=devices.index.astype(np.int32)[nodes.parent],
+            name_kind=node_names,
+            size_kind=node_sizes,
+            thread_id=nodes["thread_id"],
             **_timings(nodes),
-            **nodes.columns(*_MEMORY_STATS, under="memory_stats."),
-            **op_columns(tree, device_names),
         ),
+        "internal.memory_kinds": memory_kinds,
         "internal.node_memory": of_nodes(
-            memory.parent, memory_index=memory.index, **memory.columns(*_MEMORY)
+            memory.parent, kind=memory_kind, **memory.columns("allocator_bytes_in_use")
         ),
+        "internal.allocation_kinds": allocation_kinds,
         "internal.node_allocations": of_nodes(
             memory.parent[allocations.parent],
-            memory_index=memory.index[allocations.parent],
-            allocation_index=allocations.index,
-            allocator_name=memory["allocator_name"].take(allocations.parent),
-            **allocations.columns("alloc_micros", "alloc_bytes"),
+            kind=allocation_kind,
+            alloc_micros=allocations["alloc_micros"],
         ),
+        "internal.output_kinds": output_kinds,
         "internal.node_outputs": of_nodes(
             outputs.parent,
-            output_index=outputs.index,
-            slot=outputs["slot"],
-            dtype=_dtype_names(outputs["tensor_description.dtype"]),
-            unknown_rank=outputs["tensor_description.shape.unknown_rank"],
-            **_shapes(outputs["tensor_description.shape.dim"]),
-            **outputs.columns(*_ALLOCATION, under="tensor_description.allocation_description."),
+            kind=output_kind,
+            allocation_id=outputs[_OUTPUT_BUFFER + "allocation_id"],
+            ptr_low=ptr.cast(pa.uint32(), safe=False),
         ),
         "internal.node_references": of_nodes(
-            references.parent, reference_index=references.index, **references.columns(*_ALLOCATION)
+            references.parent,
+            reference_index=references.index,
+            **references.columns(*_BUFFER_KIND, "allocation_id", "ptr"),
         ),
+    }
+
+
+def without_traces(tables: dict[str, pa.Table], ids: pa.ChunkedArray) -> dict[str, pa.Table]:
+    return {
+        name: rows.filter(pc.invert(pc.is_in(rows["trace_id"], ids)))
+        if len(ids) and "trace_id" in rows.column_names
+        else rows
+        for name, rows in tables.items()
     }
 
 
@@ -108,7 +145,7 @@ def _timings(nodes: Level) -> dict[str, Ints]:
 def _dtype_names(numbers: pa.Array) -> pa.Array:
     encoded = numbers.dictionary_encode()
     names = [_DTYPES.get(number, str(number)) for number in encoded.dictionary.to_pylist()]
-    return pa.array(names, pa.string()).take(encoded.indices)
+    return pa.DictionaryArray.from_arrays(encoded.indices, pa.array(names, pa.string()))
 
 
 def _shapes(lists: pa.ListArray) -> dict[str, pa.Array]:

@@ -34,6 +34,18 @@ class Tree:
         return self.memory.below("allocation_records")
 
     @cached_property
+    def names(self) -> pa.DictionaryArray:
+        return self.nodes["node_name"].dictionary_encode()
+
+    @cached_property
+    def labels(self) -> pa.DictionaryArray:
+        return self.nodes["timeline_label"].dictionary_encode()
+
+    @cached_property
+    def allocators(self) -> pa.DictionaryArray:
+        return self.memory["allocator_name"].dictionary_encode()
+
+    @cached_property
     def parsed_devices(self) -> list[Device]:
         return [parse_device(name) for name in self.devices["device"].to_pylist()]
 
