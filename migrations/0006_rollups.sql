@@ -26,7 +26,9 @@ CREATE TABLE internal.rollup_latency (
     p50_ms DOUBLE,
     p95_ms DOUBLE,
     p99_ms DOUBLE,
-    max_ms DOUBLE
+    max_ms DOUBLE,
+    -- Only of a single minute. rollups/latency.py makes longer windows from it.
+    histogram STRUCT(ms DOUBLE, steps BIGINT)[]
 );
 
 CREATE TABLE internal.rollup_memory (

@@ -49,8 +49,9 @@ CREATE VIEW step_memory AS FROM internal.step_memory UNION ALL BY NAME FROM arch
 CREATE VIEW operations AS FROM internal.operations UNION ALL BY NAME FROM archive.operations;
 CREATE VIEW debug_tensors AS
 FROM internal.debug_tensors UNION ALL BY NAME FROM archive.debug_tensors;
-CREATE VIEW rollup_latency AS
+CREATE VIEW internal.all_latency AS
 FROM internal.rollup_latency UNION ALL BY NAME FROM archive.rollup_latency;
+CREATE VIEW rollup_latency AS SELECT * EXCLUDE (histogram) FROM internal.all_latency;
 CREATE VIEW rollup_memory AS
 FROM internal.rollup_memory UNION ALL BY NAME FROM archive.rollup_memory;
 CREATE VIEW rollup_jobs AS FROM internal.rollup_jobs UNION ALL BY NAME FROM archive.rollup_jobs;

@@ -35,9 +35,15 @@ def _spread(values):
     return [ordered[math.ceil(share * len(ordered) / 100) - 1] for share in (50, 95, 99, 100)]
 
 
+def _bucket(ms):
+    return math.floor(math.log(ms) / math.log(1.01))
+
+
 def _times(steps):
+    """A percentile is the longest duration in the 1% bucket of the exact one."""
     durations = [row[4] for row in steps]
-    return [len(steps), fmean(durations), *_spread(durations)]
+    longest = {_bucket(ms): ms for ms in sorted(durations)}
+    return [len(steps), fmean(durations), *(longest[_bucket(ms)] for ms in _spread(durations))]
 
 
 def latency(tables):

@@ -68,7 +68,8 @@ def assert_table(pipeline, table, keys, expected):
     assert stored.keys() == expected.keys()
     for key, figures in expected.items():
         for name, value in figures.items():
-            wanted = pytest.approx(value, rel=1e-12) if isinstance(value, float) else value
+            share = 0.01 if name in ("p50_ms", "p95_ms", "p99_ms") and "phase" in keys else 1e-12
+            wanted = pytest.approx(value, rel=share) if isinstance(value, float) else value
             assert stored[key][name] == wanted, (table, key, name)
 
 
@@ -147,7 +148,6 @@ def random_envelopes(noise, sealer):
 def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, monkeypatch, seed):
     if seed % 2:
         monkeypatch.setattr(refresh, "_SLICE_SERIES_MINUTES", 8)
-        monkeypatch.setattr(latency, "CHUNK_STEPS", 150)
     noise = random.Random(seed)
     envelopes = list(random_envelopes(noise, pipeline.sealer))
     noise.shuffle(envelopes)
@@ -158,6 +158,20 @@ def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, monkeypa
         if noise.random() < 0.7 or not envelopes:
             refresh_rollups(pipeline.store)
     assert_equals_recomputation(pipeline)
+
+
+def test_percentiles_are_real_durations_less_than_one_percent_too_long(pipeline):
+    noise = random.Random(0)
+    nanos = [0, 1, *(round(noise.lognormvariate(20, 0.1)) for _ in range(3000))]
+    pipeline.send_steps([make_step(n, n / 5, duration_nanos=d) for n, d in enumerate(nanos)])
+    refresh_rollups(pipeline.store)
+    steps = pipeline.rows("FROM steps")
+    windows = rolling(steps, ())
+    for row in pipeline.rows("FROM rollup_latency UNION ALL BY NAME FROM rollup_jobs"):
+        inside = known(windows[row["window_minutes"], row["window_end"].timestamp()], "duration_ms")
+        for name, exact in percentiles(inside).items():
+            assert row[name] in inside
+            assert exact <= row[name] < exact * 1.01
 
 
 def test_late_step_corrects_its_windows_and_touches_no_others(pipeline):

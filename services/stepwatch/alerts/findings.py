@@ -48,7 +48,9 @@ class Points(NamedTuple):
     limits: Floats
 
     def cut(self, start: int, stop: int | None = None) -> "Points":
-        return Points(*(column[start:stop] for column in self))
+        seconds, steps, values, helds, limits = self
+        part = slice(start, stop)
+        return Points(seconds[part], steps[part], values[part], helds[part], limits[part])
 
 
 class Watch(Protocol):

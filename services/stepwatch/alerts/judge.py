@@ -97,12 +97,15 @@ class Judge:
         """A rule's failure is noted, and stops no other. The store's own failures pass through."""
         try:
             yield
-        except (duckdb.Error, UnavailableError):
-            raise
         except Exception as error:
-            if rule not in self.failures and not isinstance(error, BadInputError):
-                log.exception("a fault in Stepwatch, in the rule %s", rule)
-            self.failures.setdefault(rule, first_line(error) or repr(error))
+            self._note_failure(rule, error)
+
+    def _note_failure(self, rule: str, error: Exception) -> None:
+        if isinstance(error, duckdb.Error | UnavailableError):
+            raise error
+        if rule not in self.failures and not isinstance(error, BadInputError):
+            log.error("a fault in Stepwatch, in the rule %s", rule, exc_info=error)
+        self.failures.setdefault(rule, first_line(error) or repr(error))
 
     def find(
         self,
@@ -130,11 +133,13 @@ class Judge:
                 continue
             followed.last_seconds = points.seconds[-1]
             for rule, watch in followed.watches.items():
-                with self.guarded(rule):
+                # Not `guarded`, which costs as much as most of these calls.
+                try:
                     findings += watch.feed(points)
-            if followed.blocks is not None:
-                key = Key(*series, None, "straggler")
-                blocks += [(block, key) for block in followed.blocks.add(points)]
+                except Exception as error:
+                    self._note_failure(rule, error)
+            for block in followed.blocks.add(points) if followed.blocks else ():
+                blocks.append((block, Key(*series, None, "straggler")))
         with self.guarded("straggler"):
             for block, key in sorted(blocks, key=lambda item: (item[0].seconds, item[1].worker)):
                 alert = episodes.open.get(key)

@@ -55,5 +55,7 @@ def read_points(
         codes, texts = allocators.indices.to_numpy(), allocators.dictionary.to_pylist()
         points = Points(*(column.to_numpy() for column in table.columns[2:]))
         cuts = (np.flatnonzero((np.diff(numbers) != 0) | (np.diff(codes) != 0)) + 1).tolist()
-        for start, stop in zip([0, *cuts], [*cuts, len(numbers)], strict=True):
-            yield wanted[numbers[start]][0], texts[codes[start]] or None, points.cut(start, stop)
+        starts, stops = [0, *cuts], [*cuts, len(numbers)]
+        heads = numbers[starts].tolist(), codes[starts].tolist()
+        for start, stop, number, code in zip(starts, stops, *heads, strict=True):
+            yield wanted[number][0], texts[code] or None, points.cut(start, stop)

@@ -25,8 +25,9 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS = 0.2
 _REFRESH_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
-# A commit costs about the same for one message as for a thousand, so a trickle is gathered.
-_COMMIT_SECONDS = 0.2
+# A commit costs about the same for one message as for a thousand, so a trickle is gathered, and a
+# steady stream for longer: until ingest is idle for half of the time.
+_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 0.7
 # Compressed, as on the topics. A poll this large suggests that more is waiting.
 _BACKLOG_BYTES = 1 << 20
 _GATHER_BYTES = 10 << 20
@@ -52,6 +53,7 @@ class Consumer:
         self._looks: deque[tuple[float, list[tuple[Partition, int]]]] = deque(maxlen=20_000)
         self._last_extents: dict[Partition, Extent] = {}
         self._stored_as_of = time.monotonic()
+        self._busy_seconds = 0.0
         self.problem: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -75,7 +77,8 @@ class Consumer:
                 log.info("ingest has resumed")
                 self.problem, self._listening_since = None, datetime.now(UTC)
             if self._is_caught_up():
-                stop.wait(began + _COMMIT_SECONDS - time.monotonic())
+                pace = min(max(2 * self._busy_seconds, _COMMIT_SECONDS), _LONGEST_COMMIT_SECONDS)
+                stop.wait(began + pace - time.monotonic())
 
     def drain(self) -> None:
         """Store what the topics hold now. Raises `UnavailableError` instead of waiting."""
@@ -140,8 +143,10 @@ class Consumer:
             self._extents, self._cut_at = {}, error.cut_at
             self._refresh()
             return
+        began = time.monotonic()
         while messages:
             messages = messages[self._commit(messages) :]
+        self._busy_seconds = time.monotonic() - began
         self._pass_holes()
         self._reader.mirror(self._offsets)
 

@@ -1,92 +1,89 @@
-"""`rollup_latency` and `rollup_jobs`: exact figures over each window's own steps."""
+"""`rollup_latency` and `rollup_jobs`, from a histogram of each series' minute.
 
-from collections.abc import Iterator
+A bucket is 1% wide, and stands for its steps by the longest of them. So a percentile is a real
+step's duration, less than 1% above the exact one, and no window reads its steps again.
+"""
+
 from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
 from stepwatch.rollups.windows import COVERED, JOB, MINUTE_ROWS, SERIES
 
-# Exact percentiles hold their inputs in memory, so long windows go about this many steps at a time.
-CHUNK_STEPS = 10_000_000
+_BUCKET = "floor(ln(ms + 1e-12) / ln(1.01))::INTEGER"
+_MINUTES = MINUTE_ROWS.format(table="internal.all_latency")
 
+# From `entries`, which has for each window's `number` some counts of steps, with their longest and
+# their mean duration. Steps of unknown duration have a bucket of their own.
 _FIGURES = f"""
-    SELECT * EXCLUDE (q), q[1] AS p50_ms, q[2] AS p95_ms, q[3] AS p99_ms
-    FROM (
-        SELECT {{keys}}, window_minutes, window_end, count(*) AS steps,
-               avg(duration_ms) AS mean_ms, max(duration_ms) AS max_ms,
-               quantile_disc(duration_ms, [0.5, 0.95, 0.99]) AS q
-        FROM (SELECT *, internal.minute_end(started_at) AS minute FROM steps
-              WHERE started_at >= $since AND started_at < $until)
-        JOIN ({COVERED.format(windows="chunk")}) USING ({{keys}}, minute)
-        GROUP BY ALL
+    buckets AS (
+        SELECT number, max(ms) AS ms, sum(steps)::BIGINT AS steps, sum(steps * mean_ms) AS total_ms
+        FROM entries GROUP BY number, {_BUCKET}
+    ), ranked AS (
+        SELECT *, sum(steps) OVER (PARTITION BY number ORDER BY ms) * 100 AS rank,
+               sum(steps) FILTER (ms IS NOT NULL) OVER (PARTITION BY number) AS timed
+        FROM buckets
+    ), figures AS (
+        SELECT number, sum(steps) AS steps, max(ms) AS max_ms,
+               sum(total_ms) FILTER (ms IS NOT NULL) / max(timed) AS mean_ms,
+               min(ms) FILTER (rank >= 50 * timed) AS p50_ms,
+               min(ms) FILTER (rank >= 95 * timed) AS p95_ms,
+               min(ms) FILTER (rank >= 99 * timed) AS p99_ms,
+               list({{'ms': ms, 'steps': steps}} ORDER BY ms) AS histogram
+        FROM ranked GROUP BY number
     )"""
 
-_LATENCY_MINUTES = MINUTE_ROWS.format(table="rollup_latency")
+_INSERT_MINUTES = f"""
+    INSERT INTO internal.rollup_latency BY NAME
+    WITH entries AS (
+        SELECT number, duration_ms AS ms, 1 AS steps, duration_ms AS mean_ms
+        FROM (SELECT *, internal.minute_end(started_at) AS window_end FROM steps
+              WHERE started_at >= $first - INTERVAL 1 MINUTE AND started_at < $last)
+        JOIN (FROM windows WHERE window_minutes = 1) USING ({SERIES}, window_end)
+    ), {_FIGURES}
+    SELECT * EXCLUDE (number) FROM figures JOIN windows USING (number)"""
 
-_PLAN = f"""
-    CREATE OR REPLACE TEMP TABLE plan AS
-    SELECT * EXCLUDE (weight),
-           sum(weight) OVER (ORDER BY window_end, {{keys}}, window_minutes) // $steps AS number
-    FROM (
-        SELECT {{keys}}, window_minutes, window_end, sum(steps) AS weight
-        FROM ({COVERED.format(windows="windows")})
-        JOIN ({_LATENCY_MINUTES}) USING ({{keys}}, minute)
-        WHERE window_minutes >= $shortest
-        GROUP BY ALL
-    )"""
-
-_INSERT_SERIES = f"INSERT INTO internal.rollup_latency BY NAME {_FIGURES.format(keys=SERIES)}"
+_INSERT_LONGER = f"""
+    INSERT INTO internal.rollup_latency BY NAME
+    WITH entries AS (
+        SELECT number, mean_ms, unnest(histogram, recursive := true)
+        FROM ({COVERED.format(windows="windows")} WHERE window_minutes > 1)
+        JOIN ({_MINUTES}) USING ({SERIES}, minute)
+    ), {_FIGURES}
+    SELECT * EXCLUDE (number, histogram) FROM figures JOIN windows USING (number)"""
 
 _INSERT_JOBS = f"""
     INSERT INTO internal.rollup_jobs BY NAME
-    WITH covered AS ({COVERED.format(windows="chunk")}),
+    WITH covered AS ({COVERED.format(windows="windows")}),
+    entries AS (
+        SELECT number, mean_ms, unnest(histogram, recursive := true)
+        FROM covered JOIN ({_MINUTES}) USING ({JOB}, minute)
+    ), {_FIGURES},
     workers AS (
-        SELECT {JOB}, window_minutes, window_end, count(DISTINCT (run, worker)) AS workers
-        FROM covered JOIN ({_LATENCY_MINUTES}) USING ({JOB}, minute)
+        SELECT number, count(DISTINCT (run, worker)) AS workers
+        FROM covered JOIN ({_MINUTES}) USING ({JOB}, minute)
         GROUP BY ALL
-    ),
-    allocators AS (
-        SELECT {JOB}, window_minutes, window_end, allocator, max(max_peak_bytes) AS peak
+    ), allocators AS (
+        SELECT number, allocator, max(max_peak_bytes) AS peak
         FROM covered JOIN ({MINUTE_ROWS.format(table="rollup_memory")}) USING ({JOB}, minute)
         GROUP BY ALL
-    ),
-    peaks AS (
-        SELECT {JOB}, window_minutes, window_end,
-               map_from_entries(list((allocator, peak) ORDER BY allocator)) AS peaks
+    ), peaks AS (
+        SELECT number, map_from_entries(list((allocator, peak) ORDER BY allocator)) AS peaks
         FROM allocators GROUP BY ALL
     )
-    SELECT * EXCLUDE (peaks), coalesce(peaks, MAP {{}}) AS max_peak_bytes
-    FROM ({_FIGURES.format(keys=JOB)})
-    JOIN workers USING ({JOB}, window_minutes, window_end)
-    LEFT JOIN peaks USING ({JOB}, window_minutes, window_end)"""
-
-_SPAN = "SELECT min(window_end - to_minutes(window_minutes)), max(window_end) FROM chunk"
+    SELECT * EXCLUDE (number, histogram, peaks), coalesce(peaks, MAP {{}}) AS max_peak_bytes
+    FROM figures JOIN windows USING (number) JOIN workers USING (number)
+    LEFT JOIN peaks USING (number)"""
 
 Bounds = dict[str, datetime]
 
 
 def insert_series(db: DuckDBPyConnection, bounds: Bounds) -> None:
-    """Fill the series' `windows`. Single minutes go first, as they weigh the longer windows."""
-    db.execute("CREATE OR REPLACE TEMP TABLE chunk AS FROM windows WHERE window_minutes = 1")
-    db.execute(_INSERT_SERIES, _span(db))
-    for span in _chunks(db, SERIES, 5, bounds):
-        db.execute(_INSERT_SERIES, span)
+    """Fill the series' `windows`. Single minutes go first, as the longer are made of them."""
+    db.execute(_INSERT_MINUTES, bounds)
+    db.execute(_INSERT_LONGER, bounds)
 
 
 def insert_jobs(db: DuckDBPyConnection, bounds: Bounds) -> None:
     """Fill the jobs' `windows`. The series' rollups must be up to date."""
-    for span in _chunks(db, JOB, 1, bounds):
-        db.execute(_INSERT_JOBS, bounds | span)
-
-
-def _chunks(db: DuckDBPyConnection, keys: str, shortest: int, bounds: Bounds) -> Iterator[Bounds]:
-    db.execute(_PLAN.format(keys=keys), {**bounds, "steps": CHUNK_STEPS, "shortest": shortest})
-    for (number,) in db.execute("SELECT DISTINCT number FROM plan ORDER BY ALL").fetchall():
-        db.execute("CREATE OR REPLACE TEMP TABLE chunk AS FROM plan WHERE number = ?", [number])
-        yield _span(db)
-
-
-def _span(db: DuckDBPyConnection) -> Bounds:
-    [(since, until)] = db.execute(_SPAN).fetchall()
-    return {"since": since, "until": until}
+    db.execute(_INSERT_JOBS, bounds)

@@ -18,7 +18,7 @@ from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
 # make it scan all that lies between them.
-_SLICE_SERIES_MINUTES = 50_000
+_SLICE_SERIES_MINUTES = 20_000
 _SLICE_MINUTES = 5_000
 _GAP = timedelta(hours=2)
 _MOST_STRETCHES = 20
@@ -63,7 +63,7 @@ def refresh_rollups(store: Store, now: datetime | None = None) -> None:
 
 
 def _can_wait(minute: _Minute, now: datetime) -> bool:
-    """Each pass reads an hour of steps, so a large fleet's minute is rolled up once, when over."""
+    """Each pass reads an hour back, so a large fleet's minute is rolled up once, when over."""
     end, series = minute
     return series > _MOST_OPEN_SERIES and -_GRACE < end - now <= timedelta(minutes=1)
 

@@ -16,7 +16,7 @@ FIND = """
         SELECT {keys}, window_end FROM {table}
         WHERE window_minutes = 1 AND window_end BETWEEN $first AND $last + INTERVAL 59 MINUTE
     )
-    SELECT {keys}, window_minutes, minutes.window_end
+    SELECT {keys}, window_minutes, minutes.window_end, row_number() OVER () AS number
     FROM minutes
     ASOF JOIN changed USING ({keys}, window_end)
     CROSS JOIN (VALUES (1), (5), (60)) AS lengths (window_minutes)

@@ -44,7 +44,7 @@ def run_consumer(
     # The rules keep millions of small objects, which the default would scan again and again.
     gc.set_threshold(100_000)
     # Ingest lets go of the interpreter at each statement, and an alert pass would keep it 5 ms.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.0003)
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
     settings = settings.model_copy(

@@ -73,6 +73,8 @@ class _File:
                 # This takes effect on a new file only, and only before the switch.
                 self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 self._db.execute("PRAGMA journal_mode = WAL")
+                # Some builds overwrite what they delete, which would write every message twice.
+                self._db.execute("PRAGMA secure_delete = OFF")
                 return
             except sqlite3.OperationalError as error:
                 if "locked" not in str(error) or time.monotonic() > deadline:

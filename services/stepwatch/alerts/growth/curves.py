@@ -15,6 +15,7 @@ LEAST_BYTES = 4 * 2**20
 LEAST_SHARE = 0.0025
 # The share of a window's variance that a line explains. Three noisy stairs come to about this.
 LEAST_STRAIGHTNESS = 0.68
+STIRRING_STRAIGHTNESS = 0.45
 WINDOWS = (12, 16, 20, 25, 31, 38, 46, 55, 64)
 
 
@@ -75,7 +76,12 @@ def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
     return max(LEAST_BYTES * min(1 + 40 * misfit, 4), LEAST_SHARE * size_bytes)
 
 
-def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
+def is_stirring(buckets: Buckets) -> bool:
+    """Whether some curve may pass the screen soon."""
+    return bool(screen(buckets, STIRRING_STRAIGHTNESS))
+
+
+def screen(buckets: Buckets, least: float = LEAST_STRAIGHTNESS) -> list[tuple[Curve, int]]:
     """For each window over which some curve rises enough and nearly straight, the best curve."""
     count = len(buckets)
     if count < WINDOWS[0]:
@@ -104,12 +110,12 @@ def screen(buckets: Buckets) -> list[tuple[Curve, int]]:
         return []
     spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS
     straightness = rising * trend * trend / (spread + 1)
-    if straightness.max() < LEAST_STRAIGHTNESS:
+    if straightness.max() < least:
         return []
     # The cleanest curve is chosen, not the straightest, which may only hide its bend in noise.
     # An envelope is smooth by construction, so it has to be clearly cleaner.
     noise = 1.001 - straightness - (curves @ _BEND) ** 2 / (spread + 1)
-    doubt = np.where(straightness >= LEAST_STRAIGHTNESS, noise * _WIDTHS, np.inf)
+    doubt = np.where(straightness >= least, noise * _WIDTHS, np.inf)
     return [
         (_CURVES[row], WINDOWS[column])
         for column, row in enumerate(doubt.argmin(axis=0).tolist())

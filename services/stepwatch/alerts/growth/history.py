@@ -71,16 +71,16 @@ class Buckets:
 class History:
     """The latest DEPTH buckets at each scale. A bucket is MERGED of those of the scale below."""
 
-    __slots__ = ("_count", "scales")
+    __slots__ = ("count", "scales")
 
     def __init__(self) -> None:
         self.scales: list[Buckets] = []
-        self._count = 0
+        self.count = 0
 
     def extend(self, new: Buckets) -> int:
         """Returns how many scales, from the finest, gained a bucket."""
-        count = self._count
-        self._count += len(new)
+        count = self.count
+        self.count += len(new)
         for scale in range(SCALES):
             unmerged = count % MERGED + len(new)
             if scale == len(self.scales):
@@ -88,17 +88,20 @@ class History:
             old = self.scales[scale]
             times = np.concatenate((old.times, new.times), axis=1)
             sizes = np.concatenate((old.sizes, new.sizes), axis=1)
-            garbage = None
-            if scale >= TOOTHLESS_SCALE:
-                garbage = tuple(map(self.scales[0].measure_garbage, range(len(MEASURES))))
-            self.scales[scale] = Buckets(
-                times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy(), garbage
-            )
+            self.scales[scale] = Buckets(times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy())
             if unmerged < MERGED:
                 break
             new = Buckets(times, sizes).cut(-unmerged, -(unmerged % MERGED) or None).merge()
             count //= MERGED
         return scale + 1
+
+    def pass_on_teeth(self) -> None:
+        """Tells the coarse scales what the finest now shows. Extending a scale makes it forget."""
+        garbage = tuple(map(self.scales[0].measure_garbage, range(len(MEASURES))))
+        for scale in range(TOOTHLESS_SCALE, len(self.scales)):
+            self.scales[scale] = Buckets(
+                self.scales[scale].times, self.scales[scale].sizes, garbage
+            )
 
     def find_scale(self, since: float) -> int:
         """The finest scale that reaches back to a position, or as far back as any does."""

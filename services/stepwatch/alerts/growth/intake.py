@@ -20,16 +20,16 @@ class Intake:
         self._waiting = np.empty((4, 0))
         self._phases = Phases()
 
-    def take(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> Floats:
-        """Returns rows of position, seconds, peak, held, phase and step. The remainder waits."""
-        raw = np.array((steps, seconds, peaks, helds), np.float64)
-        if self._waiting.size:
-            raw = np.concatenate((self._waiting, raw), axis=1)
+    def take(self, columns: tuple[Floats, ...], least_blocks: int = 1) -> Floats | None:
+        """From steps, seconds, peaks and helds, rows of position, seconds, peak, held, phase and
+        step. The remainder waits, and so do all points while there are too few."""
+        raw = np.concatenate((self._waiting, columns), axis=1)
+        if raw.shape[1] < least_blocks * BLOCK_POINTS:
+            self._waiting = raw
+            return None
         whole = raw.shape[1] - raw.shape[1] % BLOCK_POINTS
         raw, self._waiting = raw[:, :whole], raw[:, whole:].copy()
         points = np.empty((6, whole))
-        if not whole:
-            return points
         known = np.abs(raw) < _LARGEST
         if self._position is None:
             self.first_position = float(raw[0, 0]) if known[0, 0] else 0.0

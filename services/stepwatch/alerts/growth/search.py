@@ -53,11 +53,11 @@ CARRYING_ON_PACE, SLOWING_PACE = 0.5, 1.4
 GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
-def search(history: History, scales: int, began: float, settled: float) -> Finding | None:
-    """The likeliest leak in the finest `scales` scales that starts after position `settled`."""
+def search(history: History, scales: range, began: float, settled: float) -> Finding | None:
+    """The likeliest leak in these scales that starts after position `settled`."""
     findings = [
         finding
-        for scale in range(scales)
+        for scale in scales
         for curve, window in screen(history.scales[scale])
         if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
     ]

@@ -4,9 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from stepwatch.alerts.growth.curves import is_stirring
 from stepwatch.alerts.growth.episode import Episode, measure_level_bytes, measure_seconds_per_step
 from stepwatch.alerts.growth.finding import Finding
-from stepwatch.alerts.growth.history import BUCKET_POINTS, MEASURES, Floats, History, summarise
+from stepwatch.alerts.growth.history import (
+    BUCKET_POINTS,
+    MEASURES,
+    MERGED,
+    Floats,
+    History,
+    summarise,
+)
 from stepwatch.alerts.growth.intake import BLOCK_POINTS, Intake
 from stepwatch.alerts.growth.review import is_worth_review, review
 from stepwatch.alerts.growth.search import search
@@ -15,6 +23,9 @@ State = Literal["quiet", "pending", "firing"]
 
 PENDING_LOOKS = 10
 ADOPTION_LOOKS = 50
+# A calm series is looked at only when the next scale after these gains a bucket.
+_RESTING_SCALES = 2
+_REST_BLOCKS = int(MERGED**_RESTING_SCALES) * BUCKET_POINTS // BLOCK_POINTS
 
 
 @dataclass(frozen=True)
@@ -58,34 +69,34 @@ class GrowthTracker:
         self._looks_left = ADOPTION_LOOKS if firing else 0
         self._settled = -math.inf
         self._relapses = 0
+        self._resting = False
 
     def prime(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> None:
         """Takes in old history, and judges nothing."""
-        points = self._intake.take(steps, seconds, peaks, helds)
-        if points.size:
+        points = self._intake.take((steps, seconds, peaks, helds))
+        if points is not None:
             self._history.extend(summarise(points))
+            self._history.pass_on_teeth()
 
     def feed(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> list[Look]:
-        """Looks at every tenth point. The changes of state do not depend on how calls are cut.
+        """Looks at every tenth point, or every eightieth while the series is calm.
 
-        Returns each change, and the call's last look too if there is growth to describe.
+        The changes of state do not depend on how calls are cut. Returns each change, and the
+        call's last look too if there is growth to describe.
         """
-        points = self._intake.take(steps, seconds, peaks, helds)
+        points = self._intake.take((steps, seconds, peaks, helds), self._count_blocks_to_look())
         looks: list[Look] = []
-        if not points.size:
+        if points is None:
             return looks
-        buckets = summarise(points)
-        for end in range(BLOCK_POINTS, points.shape[1] + 1, BLOCK_POINTS):
-            block = buckets.cut((end - BLOCK_POINTS) // BUCKET_POINTS, end // BUCKET_POINTS)
-            scales = self._history.extend(block)
+        buckets, start = summarise(points), 0
+        while start < points.shape[1]:
+            end = start + self._count_blocks_to_look() * BLOCK_POINTS
+            scales = self._history.extend(buckets.cut(start // BUCKET_POINTS, end // BUCKET_POINTS))
+            if end > points.shape[1]:
+                break
             now, at_seconds, *_, step = points[:, end - 1].tolist()
-            before = self._state
-            if before != "firing":
-                self._watch(scales)
-            elif self._episode is None:
-                self._adopt()
-            else:
-                self._follow(self._episode, now)
+            before, start = self._state, end
+            self._look(scales, now)
             changed = self._state != before
             if changed or (end == points.shape[1] and self._state != "quiet"):
                 growth = self._describe(now)
@@ -93,10 +104,36 @@ class GrowthTracker:
                     looks.append(Look(int(step), at_seconds, self._state, growth))
         return looks
 
-    def _search(self, scales: int) -> Finding | None:
+    def _count_blocks_to_look(self) -> int:
+        if not self._resting:
+            return 1
+        return _REST_BLOCKS - self._history.count * BUCKET_POINTS // BLOCK_POINTS % _REST_BLOCKS
+
+    def _look(self, scales: int, now: float) -> None:
+        finest = 0
+        if scales > _RESTING_SCALES:
+            self._history.pass_on_teeth()
+            self._resting = self._state == "quiet" and self._is_calm()
+            finest = _RESTING_SCALES if self._resting else 0
+        if self._state != "firing":
+            self._watch(range(finest, scales))
+        elif self._episode is None:
+            self._adopt()
+        else:
+            self._follow(self._episode, now)
+        self._resting &= self._state == "quiet"
+
+    def _is_calm(self) -> bool:
+        """A rise takes 200 steps to fire, so a dense series with none in sight can wait."""
+        fine = self._history.scales[:_RESTING_SCALES]
+        positions = fine[0].positions
+        dense = positions[-1] - positions[0] < 2 * BUCKET_POINTS * len(positions)
+        return bool(dense) and not any(map(is_stirring, fine))
+
+    def _search(self, scales: range) -> Finding | None:
         return search(self._history, scales, self._intake.first_position, self._settled)
 
-    def _watch(self, scales: int) -> None:
+    def _watch(self, scales: range) -> None:
         finding = self._search(scales)
         if finding is None:
             self._looks_left -= 1
@@ -110,7 +147,7 @@ class GrowthTracker:
             self._looks_left = max(self._looks_left - 1, PENDING_LOOKS * 2**finding.scale)
 
     def _adopt(self) -> None:
-        finding = self._search(len(self._history.scales))
+        finding = self._search(range(len(self._history.scales)))
         self._looks_left -= 1
         if finding is not None:
             self._open(finding)

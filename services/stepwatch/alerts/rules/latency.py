@@ -30,7 +30,7 @@ class Blocks:
         self._first_step = 0.0
 
     def add(self, points: Points) -> list[Block]:
-        known = np.flatnonzero(~np.isnan(points.values))
+        known = (~np.isnan(points.values)).nonzero()[0]
         times, blocks, start = points.values[known].tolist(), [], 0
         while start < len(times):
             if not self._waiting:

@@ -57,10 +57,10 @@ class LimitWatch:
         pass
 
     def feed(self, points: Points) -> list[Finding]:
-        sizes = np.fmax(points.values, points.helds)
-        lines = np.where(points.limits > 0, points.limits * self._fraction, np.nan)
-        if not self._firing and not (sizes >= lines).any():
+        sizes, lines = np.fmax(points.values, points.helds), points.limits * self._fraction
+        if not self._firing and not np.count_nonzero(sizes >= lines):
             return []
+        lines[lines <= 0] = np.nan
         findings = []
         for index, (size, line) in enumerate(zip(sizes.tolist(), lines.tolist(), strict=True)):
             self._calm = self._calm + 1 if size < line * _CALM_SHARE else 0

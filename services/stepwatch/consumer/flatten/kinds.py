@@ -1,7 +1,7 @@
 """What every step repeats, set apart so that it is stored once.
 
 A *kind* is one combination of values, such as an output's type, shape and size. A row carries its
-kind's digest, which depends on those values alone. `consumer/write_traces.py` swaps it for a number.
+kind's digest, which depends on those values alone. Writing swaps it for a number.
 """
 
 from hashlib import blake2b
