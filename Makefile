@@ -53,7 +53,7 @@ check-generated: uv
 	$(RUN) python scripts/write_reference.py --check
 
 # All of them take over an hour. BENCH picks some. Each exits 1 on a miss, and the rest still run.
-BENCH ?= ingest queries fleet history archive dashboard alert_pass listener client large_trace growth
+BENCH ?= ingest queries fleet flood history archive dashboard alert_pass listener client large_trace growth
 bench: uv
 	@status=0; for name in $(BENCH); do \
 		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \

@@ -13,7 +13,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
@@ -35,7 +36,10 @@ from tests.support.site import Site
 
 RUN_WORKERS, TICKS = 100, 10
 ALLOCATORS = ("host", "heap", "cuda:0")
-WARM_UP_SECONDS = 60
+WARM_UP_SECONDS, SOAK_SECONDS = 60, 1200
+# The p99's target is for half of the full load.
+P99_WORKERS = 5_000
+COUNT_NEW = "SELECT count(*) AS n FROM steps WHERE step >= $past AND job <> 'job'"
 
 # The past is written directly, and then rolled up and judged by the real code.
 ADD_PAST = f"""
@@ -108,8 +112,11 @@ def generate(brokers, topic, workers, first_step, stop, sent):
     producer.close()
 
 
-def probe(site, server, stop, delays):
-    """Times a step from its publishing until it is committed. Probes do not wait for each other."""
+def probe(site, server, stop, delays, passes):
+    """Times a step from its publishing until it is committed. Probes do not wait for each other.
+
+    Every five seconds it also reads as a user would, and notes the slowest pass of each job.
+    """
     sealer = Sealer()
 
     def time_one(publisher):
@@ -117,30 +124,38 @@ def probe(site, server, stop, delays):
         step = make_step(started_at_micros=time.time_ns() // 1000)
         [((topic, number), offset)] = publisher.publish([seal_steps(sealer, [step])])
         wanted = [{"topic": topic, "partition": number, "offset": offset}]
-        client.post("/v1/wait", json={"positions": wanted, "timeout_seconds": 60})
+        waited = client.post("/v1/wait", json={"positions": wanted, "timeout_seconds": 60})
+        assert waited.json()["done"]
         delays.append(time.monotonic() - began)
+
+    def read():
+        client.get("/").raise_for_status()
+        for task in client.get("/v1/status").json()["running"]["tasks"]:
+            if task["name"] in passes:
+                assert task["failures"] == 0, task
+                passes[task["name"]] = max(passes[task["name"]], task["duration_seconds"] or 0)
 
     with (
         closing(site.transport.publisher()) as publisher,
         httpx.Client(base_url=server.url, timeout=90, trust_env=False) as client,
+        ThreadPoolExecutor(100) as pool,
     ):
-        threads = []
+        probes, reads = [], []
         while not stop.wait(0.5):
-            threads.append(threading.Thread(target=time_one, args=[publisher]))
-            threads[-1].start()
-            if len(threads) % 10 == 0:
-                client.get("/").raise_for_status()
-        for thread in threads:
-            thread.join()
+            probes.append(pool.submit(time_one, publisher))
+            if len(probes) % 10 == 0:
+                reads.append(pool.submit(read))
+        for future in probes + reads:
+            future.result()
 
 
 def watch(site, server, processes, sent, seconds):
-    """The rate sent, each probe's delay, the server's memory each second, and CPU shares."""
-    stop, delays, sizes = threading.Event(), [], []
-    prober = threading.Thread(target=probe, args=(site, server, stop, delays))
+    """The rate sent, each probe's delay, the server's memory each second, the CPU shares, and
+    the slowest passes."""
+    stop, delays, sizes, passes = threading.Event(), [], [], {"rollups": 0, "alerts": 0}
     before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
     began, sent_before = time.monotonic(), sent.value
-    prober.start()
+    prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, delays, passes)
     while time.monotonic() < began + seconds:
         time.sleep(1)
         sizes.append(processes["consumer"].memory_info().rss / 2**20)
@@ -148,8 +163,57 @@ def watch(site, server, processes, sent, seconds):
     rate = (sent.value - sent_before) / spent
     cores = {name: (sum(p.cpu_times()[:2]) - before[name]) / spent for name, p in processes.items()}
     stop.set()
-    prober.join()
-    return rate, delays, sizes, cores
+    prober.result()
+    return rate, delays, sizes, cores, passes
+
+
+@contextmanager
+def running_fleet(workers, minutes):
+    """Yields the site, the server, the processes by name, and a count of the steps sent.
+
+    On leaving, it checks that each of them was stored once.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    stop, sent, past = spawn.Event(), spawn.Value("q", 0), minutes * 60
+    with tempfile.TemporaryDirectory() as folder:
+        broker = Broker(Path(folder))
+        with closing(Site(Path(folder), broker.address)) as site:
+            with closing(Pipeline(site.data)) as pipeline:
+                fill_past(pipeline, workers, minutes, time.time())
+            broker.start()
+            try:
+                server = site.start("consumer")
+                server.settle()
+                load = (broker.address, f"{site.prefix}.steps", workers, past, stop, sent)
+                generator = spawn.Process(target=generate, args=load, daemon=True)
+                generator.start()
+                time.sleep(WARM_UP_SECONDS)
+                pids = {
+                    "consumer": server.process.pid,
+                    "broker": broker.process.pid,
+                    "generator": generator.pid,
+                }
+                yield site, server, {name: psutil.Process(pid) for name, pid in pids.items()}, sent
+                stop.set()
+                generator.join()
+                while not server.post("/v1/wait", json={"timeout_seconds": 50}).json()["done"]:
+                    pass
+                [stored] = server.rows(COUNT_NEW, past=past)
+                assert stored["n"] == sent.value, (stored, sent.value)
+            finally:
+                stop.set()
+                broker.stop()
+
+
+def describe(name, figures, unit):
+    """Prints the median and the highest of each third, and returns the medians."""
+    thirds = [figures[n * len(figures) // 3 : (n + 1) * len(figures) // 3] for n in range(3)]
+    medians = [statistics.median(third) for third in thirds]
+    pairs = (
+        f"{median:.2f}, {max(third):.2f}" for median, third in zip(medians, thirds, strict=True)
+    )
+    print(f"{name}, median and highest {unit} by third:", "; ".join(pairs))
+    return medians
 
 
 def main():
@@ -158,57 +222,24 @@ def main():
     parser.add_argument("--seconds", type=int, default=180)
     parser.add_argument("--history-minutes", type=int, default=60)
     given = parser.parse_args()
-    spawn = multiprocessing.get_context("spawn")
-    stop, sent = spawn.Event(), spawn.Value("q", 0)
-    with tempfile.TemporaryDirectory() as folder:
-        broker = Broker(Path(folder))
-        with closing(Site(Path(folder), broker.address)) as site:
-            with closing(Pipeline(site.data)) as pipeline:
-                fill_past(pipeline, given.workers, given.history_minutes, time.time())
-            broker.start()
-            try:
-                server = site.start("consumer")
-                server.settle()
-                past = given.history_minutes * 60
-                topic = f"{site.prefix}.steps"
-                load = (broker.address, topic, given.workers, past, stop, sent)
-                generator = spawn.Process(target=generate, args=load, daemon=True)
-                generator.start()
-                time.sleep(WARM_UP_SECONDS)
-                pids = {
-                    "consumer": server.process,
-                    "broker": broker.process,
-                    "generator": generator,
-                }
-                processes = {name: psutil.Process(each.pid) for name, each in pids.items()}
-                rate, delays, sizes, cores = watch(site, server, processes, sent, given.seconds)
-                status = httpx.get(f"{server.url}/metrics", timeout=60, trust_env=False).text
-                stop.set()
-                generator.join()
-                while not server.post("/v1/wait", json={"timeout_seconds": 50}).json()["done"]:
-                    pass
-                [stored] = server.rows("SELECT count(*) AS n FROM steps WHERE step >= $p", p=past)
-                assert stored["n"] == sent.value, (stored, sent.value)
-            finally:
-                stop.set()
-                broker.stop()
+    with running_fleet(given.workers, given.history_minutes) as fleet:
+        rate, delays, sizes, cores, passes = watch(*fleet, given.seconds)
     print(f"{given.workers:,} workers; cores:", ", ".join(f"{n} {c:.2f}" for n, c in cores.items()))
-    print(*(line for line in status.splitlines() if "duration_seconds{" in line), sep="\n")
-    third = len(delays) // 3
-    print(f"publish to queryable, median: {statistics.median(delays):.2f} s")
-    print(
-        "server MiB, by third:",
-        [round(max(sizes[n * len(sizes) // 3 :][: len(sizes) // 3])) for n in range(3)],
-    )
-    drift = statistics.median(delays[-third:]) - statistics.median(delays[:third])
+    print("slowest pass seen:", ", ".join(f"{name} {s:.1f} s" for name, s in passes.items()))
+    first, _, last = describe("publish to queryable", delays, "seconds")
+    _, middle_size, last_size = describe("the server's memory", sizes, "MiB")
+    p99 = statistics.quantiles(delays, n=100, method="inclusive")[-1]
     met = [
         report("share of the load that was sent", rate / given.workers, least=0.99),
-        report("seconds by which the delay grew, first third to last", drift, most=1),
-        report(
-            "publish to queryable, p99 seconds", statistics.quantiles(delays, n=100)[-1], most=2
-        ),
+        report("seconds by which the delay grew, first third to last", last - first, most=1),
         report("server's peak MiB", max(sizes), most=1536),
     ]
+    if given.workers <= P99_WORKERS:
+        met.append(report("publish to queryable, p99 seconds", p99, most=2))
+    else:
+        print(f"publish to queryable, p99: {p99:.2f} s")
+    if given.seconds >= SOAK_SECONDS:
+        met.append(report("its memory, last third over middle", last_size / middle_size, most=1.05))
     return 0 if all(met) else 1
 
 

@@ -34,6 +34,7 @@ _DELIVERY_MS = 15_000
 # How soon a publisher uses partitions that were added.
 _METADATA_MS = 30_000
 _LEADER_SECONDS = 0.1
+_FETCH_SECONDS = 0.05
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
 
@@ -157,6 +158,7 @@ class KafkaReader:
         self._topic_ids: dict[str, str] = {}
         self._group: Group | None = None
         self._consumer: Any = None
+        self._polled_at = 0.0
         self._admin: Any = self._cluster.connect(KafkaAdminClient)
 
     def claim(self, store: str) -> None:
@@ -222,6 +224,15 @@ class KafkaReader:
             self._consumer.seek(TopicPartition(*partition), offset)
 
     def poll(self, wait_seconds: float) -> list[Message]:
+        # kafka-python fetches ahead, so after a pause it first gives what came before the pause.
+        is_stale = time.monotonic() - self._polled_at > _FETCH_SECONDS
+        messages = self._poll(wait_seconds)
+        if messages and is_stale:
+            messages += self._poll(_FETCH_SECONDS)
+        self._polled_at = time.monotonic()
+        return messages
+
+    def _poll(self, wait_seconds: float) -> list[Message]:
         with self._connected():
             try:
                 fetched = self._consumer.poll(timeout_ms=wait_seconds * 1000)
