@@ -23,7 +23,9 @@ DAMAGE = {
     "INSERT INTO dead_letters SELECT * REPLACE (-1 AS position) FROM dead_letters LIMIT 1": (
         "dead_letters: 1 never sent"
     ),
-    "INSERT INTO internal.rollup_latency FROM rollup_latency LIMIT 1": "rollup_latency .*: 1 extra",
+    "INSERT INTO internal.rollup_latency FROM internal.rollup_latency LIMIT 1": (
+        "rollup_latency .*: 1 extra"
+    ),
     "UPDATE internal.rollup_latency SET p95_ms = p95_ms + 0.001": "rollup_latency .*: wrong",
     "UPDATE internal.rollup_memory SET min_held_bytes = NULL": "rollup_memory .*: wrong",
     "UPDATE internal.rollup_jobs SET workers = workers + 1": "rollup_jobs .*: wrong",
