@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import httpx
 import psutil
-from kafka import KafkaProducer
+from confluent_kafka import Producer
 
 from benchmarks.targets import report
 from stepwatch.rollups import windows
@@ -99,17 +99,27 @@ class Fleet:
         return sealer.seal(origin, TOPIC_STEPS, self._payload)
 
 
-def generate(brokers, topic, workers, first_step, stop, sent):
+def take_one_step(site, workers, number):
+    """The rules read their saved state at the first new step, which is no part of a steady load."""
     fleet = Fleet(workers)
-    producer = KafkaProducer(bootstrap_servers=brokers, linger_ms=50, batch_size=256 << 10)
+    with closing(site.transport.publisher()) as publisher:
+        steps = [fleet.seal(*worker[:2], number, time.time()) for worker in fleet.workers]
+        return len(publisher.publish(steps))
+
+
+def generate(brokers, topic, workers, first_step, stop, sent):
+    """With librdkafka, so that one process can stand for a fleet and leave the cores to others."""
+    fleet = Fleet(workers)
+    producer = Producer({"bootstrap.servers": brokers, "linger.ms": 20, "enable.idempotence": True})
     began, tick = time.monotonic(), 0
     while not stop.wait(max(began + tick / TICKS - time.monotonic(), 0)):
         for origin, sealer, key in (due := fleet.workers[tick % TICKS :: TICKS]):
             envelope = fleet.seal(origin, sealer, first_step + tick // TICKS, time.time())
-            producer.send(topic, envelope.SerializeToString(), key)
+            producer.produce(topic, envelope.SerializeToString(), key)
         sent.value += len(due)
         tick += 1
-    producer.close()
+        producer.poll(0)
+    assert producer.flush(60) == 0
 
 
 def probe(site, server, stop, delays, passes):
@@ -119,13 +129,11 @@ def probe(site, server, stop, delays, passes):
     """
     sealer = Sealer()
 
-    def time_one(publisher):
-        began = time.monotonic()
-        step = make_step(started_at_micros=time.time_ns() // 1000)
-        [((topic, number), offset)] = publisher.publish([seal_steps(sealer, [step])])
-        wanted = [{"topic": topic, "partition": number, "offset": offset}]
-        waited = client.post("/v1/wait", json={"positions": wanted, "timeout_seconds": 60})
-        assert waited.json()["done"]
+    def await_one(began, position):
+        (topic, number), offset = position
+        wanted = {"positions": [{"topic": topic, "partition": number, "offset": offset}]}
+        while not client.post("/v1/wait", json=wanted).raise_for_status().json()["done"]:
+            pass
         delays.append(time.monotonic() - began)
 
     def read():
@@ -138,13 +146,16 @@ def probe(site, server, stop, delays, passes):
     with (
         closing(site.transport.publisher()) as publisher,
         httpx.Client(base_url=server.url, timeout=90, trust_env=False) as client,
-        ThreadPoolExecutor(100) as pool,
+        ThreadPoolExecutor(8) as waiters,
+        ThreadPoolExecutor(4) as readers,
     ):
         probes, reads = [], []
         while not stop.wait(0.5):
-            probes.append(pool.submit(time_one, publisher))
+            began, step = time.monotonic(), make_step(started_at_micros=time.time_ns() // 1000)
+            [position] = publisher.publish([seal_steps(sealer, [step])])
+            probes.append(waiters.submit(await_one, began, position))
             if len(probes) % 10 == 0:
-                reads.append(pool.submit(read))
+                reads.append(readers.submit(read))
         for future in probes + reads:
             future.result()
 
@@ -183,8 +194,9 @@ def running_fleet(workers, minutes):
             broker.start()
             try:
                 server = site.start("consumer")
+                sent.value = take_one_step(site, workers, past)
                 server.settle()
-                load = (broker.address, f"{site.prefix}.steps", workers, past, stop, sent)
+                load = (broker.address, f"{site.prefix}.steps", workers, past + 1, stop, sent)
                 generator = spawn.Process(target=generate, args=load, daemon=True)
                 generator.start()
                 time.sleep(WARM_UP_SECONDS)

@@ -91,6 +91,20 @@ def test_restart_reads_only_the_steps_since_the_periodic_save(pipeline, steps_re
     assert steps_read == set(range(149, 210))
 
 
+def test_slow_save_comes_less_often(pipeline, monkeypatch):
+    seconds, saved_at = [0], []
+
+    def write_slowly(file, pieces):
+        saved_at.append(seconds[0])
+        seconds[0] += 10
+
+    monkeypatch.setattr(StateFile, "write", write_slowly)
+    pipeline.alerts = LiveAlerts(pipeline.store, AlertSettings(), lambda: seconds[0])
+    for step, seconds[0] in enumerate((120, 300, 620, 630)):
+        feed(pipeline, [step])
+    assert saved_at == [120, 630]
+
+
 def test_server_saves_when_it_stops(pipeline):
     pipeline.send_steps([make_step(peak_bytes=MIB)])
     schedule = Schedule(pipeline.store, load())

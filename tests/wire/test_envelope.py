@@ -58,6 +58,34 @@ def test_payload_that_inflates_past_the_limit_is_refused(envelope, declares_size
         wire.open_payload(envelope)
 
 
+def test_small_payloads_open_together_and_the_others_are_left():
+    sealer = wire.Sealer()
+    envelopes = [seal_steps(sealer, [make_step(n) for n in range(count)]) for count in (1, 900, 9)]
+    first, _, last = map(wire.open_payload, envelopes)
+    assert wire.open_small_payloads(envelopes) == [first, None, last]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda frame: frame + frame,
+        lambda frame: frame + b"x",
+        lambda frame: frame[:-1] + bytes([frame[-1] ^ 1]),
+        lambda frame: frame[:-2],
+        lambda frame: frame[:4],
+        lambda frame: b"",
+    ],
+    ids=["two frames", "extra byte", "checksum", "cut short", "only the magic", "empty"],
+)
+def test_small_payload_that_is_damaged_is_refused_alone(pipeline, envelope, damage):
+    envelope.payload = damage(envelope.payload)
+    good = seal_steps(pipeline.sealer, [make_step(8)])
+    pipeline.put_raw(envelope.SerializeToString(), good.SerializeToString())
+    pipeline.drain()
+    assert pipeline.tuples("SELECT step FROM steps") == [(8,)]
+    assert "does not decompress" in pipeline.value("SELECT reason FROM dead_letters")
+
+
 def test_derived_ids_never_change():
     assert derived_id("job", 1, None, b"x") == 2064160255454217594
     assert derived_id("ab", "c") != derived_id("a", "bc")

@@ -22,6 +22,8 @@ from stepwatch.store.database import Store
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 120
+# A large fleet's state is saved less often, so that saving takes no more than this share of time.
+_SAVING_SHARE = 0.02
 _ADOPTING_SECONDS = 4
 
 # When the store was made. A backup shares it, and `Arrivals` tells that apart series by series.
@@ -80,8 +82,10 @@ class LiveAlerts:
 
     def save(self) -> None:
         """Keep the rules' state for the next process. It needs no store, and no pass may run."""
-        self._next_save = self._clock() + SAVE_EVERY_SECONDS
+        began = self._clock()
         self._arrivals.save()
+        ended = self._clock()
+        self._next_save = ended + max(SAVE_EVERY_SECONDS, (ended - began) / _SAVING_SHARE)
 
     def forget_run(self, job: str, run: str) -> None:
         """So that a deleted run is judged afresh if it is imported again. No pass may run."""

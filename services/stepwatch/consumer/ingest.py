@@ -37,7 +37,9 @@ class _Opened(NamedTuple):
 def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -> int:
     """Store the first messages, up to a batch's worth, and return how many were dealt with."""
     parsed = [_parse(message) for message in messages]
-    received = Received(db, (e.producer_id for e in parsed if isinstance(e, Envelope)))
+    envelopes = [envelope for envelope in parsed if isinstance(envelope, Envelope)]
+    received = Received(db, (envelope.producer_id for envelope in envelopes))
+    small = iter(wire.open_small_payloads(envelopes))
     opened: list[_Opened] = []
     refused: Refusals = []
     size = weight = count = 0
@@ -47,7 +49,11 @@ def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -
         count += 1
         if isinstance(envelope, BadInputError):
             refused.append((message, str(envelope)))
-        elif envelope not in received and (item := _open(db, envelope, message, now, refused)):
+            continue
+        payload = next(small)
+        if envelope in received:
+            continue
+        if item := _open(db, envelope, payload, message, now, refused):
             opened.append(item)
             size += len(item.payload)
             weight += item.weight
@@ -76,16 +82,21 @@ def _parse(message: Message) -> Envelope | BadInputError:
 
 
 def _open(
-    db: DuckDBPyConnection, envelope: Envelope, message: Message, now: datetime, refused: Refusals
+    db: DuckDBPyConnection,
+    envelope: Envelope,
+    payload: bytes | None,
+    message: Message,
+    now: datetime,
+    refused: Refusals,
 ) -> _Opened | None:
     carriers = [message]
     if envelope.part_count > 1:
         if (complete := parts.stage(db, envelope, message, now)) is None:
             return None
-        carriers = complete
+        carriers, payload = complete, None
         envelope = wire.join([wire.parse(carrier.value) for carrier in carriers])
     try:
-        payload = wire.open_payload(envelope)
+        payload = payload or wire.open_payload(envelope)
         return _Opened(envelope, payload, weigh(envelope, payload), carriers)
     except BadInputError as error:
         refused += [(carrier, str(error)) for carrier in carriers]

@@ -42,7 +42,7 @@ def run_consumer(
     on_ready: Callable[[], object] = lambda: None,
 ) -> None:
     # The rules keep millions of small objects, which the default would scan again and again.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 10, 100)
     # Ingest lets go of the interpreter at each statement, and an alert pass would keep it 5 ms.
     sys.setswitchinterval(0.0003)
     transport = Transport.of(settings)
