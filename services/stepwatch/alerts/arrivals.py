@@ -14,6 +14,7 @@ from stepwatch.alerts.judge import Arrival, Judge, Remembered
 from stepwatch.alerts.series import Series, read_points
 from stepwatch.alerts.state_file import StateFile
 from stepwatch.store.database import append
+from stepwatch.store.turns import Turns
 
 _HISTORY = timedelta(days=7)
 _IDLE_SECONDS = 3600
@@ -103,10 +104,10 @@ class Arrivals:
             for series in gone:
                 del self._touched[series]
 
-    def save(self) -> None:
+    def save(self, turns: Turns) -> None:
         """Only between passes, so that the file never knows more than the store."""
         if self._unsaved:
-            self._file.write([self._touched, *self._judge.remember()])
+            self._file.write(turns.between([self._touched, *self._judge.remember()]))
             self._unsaved = False
 
     def _restore(self) -> None:

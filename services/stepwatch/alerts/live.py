@@ -70,7 +70,8 @@ class LiveAlerts:
         deadline = began + (0 if saving else _ADOPTING_SECONDS)
         try:
             with self._store.transaction() as db:
-                self._run(db, now, self._arrivals.read(db, now, lambda: self._clock() < deadline))
+                arrivals = self._arrivals.read(db, now, lambda: self._clock() < deadline)
+                self._run(db, now, self._store.turns.between(arrivals))
         except BaseException:
             # It has seen steps that the store still marks as new.
             self._start_over()
@@ -83,7 +84,7 @@ class LiveAlerts:
     def save(self) -> None:
         """Keep the rules' state for the next process. It needs no store, and no pass may run."""
         began = self._clock()
-        self._arrivals.save()
+        self._arrivals.save(self._store.turns)
         ended = self._clock()
         self._next_save = ended + max(SAVE_EVERY_SECONDS, (ended - began) / _SAVING_SHARE)
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 
 from duckdb import DuckDBPyConnection
@@ -32,6 +32,7 @@ _COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 0.7
 _BACKLOG_BYTES = 1 << 20
 _GATHER_BYTES = 10 << 20
 _GATHER_MESSAGES = 20_000
+_FLOWING_MESSAGES = 100
 
 
 class Consumer:
@@ -54,6 +55,7 @@ class Consumer:
         self._last_extents: dict[Partition, Extent] = {}
         self._stored_as_of = time.monotonic()
         self._busy_seconds = 0.0
+        self._is_flowing = False
         self.problem: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -61,7 +63,9 @@ class Consumer:
         while not stop.is_set():
             began = time.monotonic()
             try:
-                self._advance()
+                # With nothing to read, a turn would be spent waiting.
+                with self._store.turns.first() if self._is_flowing else nullcontext():
+                    self._advance()
             except UnavailableError as error:
                 self._extents = {}
                 if is_conflict(error):
@@ -143,7 +147,7 @@ class Consumer:
             self._extents, self._cut_at = {}, error.cut_at
             self._refresh()
             return
-        began = time.monotonic()
+        began, self._is_flowing = time.monotonic(), len(messages) >= _FLOWING_MESSAGES
         while messages:
             messages = messages[self._commit(messages) :]
         self._busy_seconds = time.monotonic() - began

@@ -43,8 +43,8 @@ def run_consumer(
 ) -> None:
     # The rules keep millions of small objects, which the default would scan again and again.
     gc.set_threshold(100_000, 10, 100)
-    # Ingest lets go of the interpreter at each statement, and an alert pass would keep it 5 ms.
-    sys.setswitchinterval(0.0003)
+    # Ingest lets go of the interpreter at each statement, and another thread may keep it this long.
+    sys.setswitchinterval(0.003)
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
     settings = settings.model_copy(

@@ -16,6 +16,7 @@ from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store import archive
 from stepwatch.store.comments import apply_comments
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
+from stepwatch.store.turns import Turns
 
 FILE_NAME = "stepwatch.duckdb"
 STAGING = "staging"
@@ -64,6 +65,7 @@ class Store:
         self.rollup_lock = threading.Lock()
         # Held around a transaction that adds traces or removes kinds, or one could lose its kinds.
         self.kinds_lock = threading.Lock()
+        self.turns = Turns()
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
