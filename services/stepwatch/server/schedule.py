@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
+from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from stepwatch.alert_settings import AlertSettings
@@ -125,11 +126,14 @@ class Schedule:
         self._alerts.drop_removed_rules(datetime.now(UTC))
         scheduler = BackgroundScheduler(timezone=UTC)
         for job in (*self._jobs, self._notifying):
+            # glibc has a heap for each thread, and the rules' state would leave holes in them all.
+            scheduler.add_executor(ThreadPoolExecutor(1), job.name)
             scheduler.add_job(
                 self._tick,
                 "interval",
                 [job, scheduler],
                 id=job.name,
+                executor=job.name,
                 seconds=job.seconds,
                 next_run_time=datetime.now(UTC),
                 misfire_grace_time=None,
