@@ -30,8 +30,15 @@ THEIRS = {
         WHERE node_name NOT IN ('_SOURCE', '_SINK') AND op_type NOT IN ('_Arg', '_Retval')
         GROUP BY job, run, op_type ORDER BY total_ms DESC, job, run, op_type LIMIT 20""",
     "largest_tensors": """
+        WITH shapes AS (
+            SELECT max(requested_bytes) AS most FROM node_outputs
+            GROUP BY job, run, slot, dtype, shape ORDER BY most DESC LIMIT 20
+        ), large AS (
+            SELECT * FROM node_outputs
+            WHERE requested_bytes >= (SELECT if(count(most) = 20, min(most), 0) FROM shapes)
+        )
         SELECT job, run, node_name, slot, dtype, shape, max(requested_bytes) AS bytes
-        FROM node_outputs JOIN nodes USING (job, run, trace_id, node_index)
+        FROM nodes JOIN large USING (job, run, trace_id, node_index)
         GROUP BY ALL ORDER BY bytes DESC, job, run, node_name, slot, dtype, shape LIMIT 20""",
 }
 COPY = (

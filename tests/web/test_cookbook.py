@@ -1,5 +1,6 @@
 """Each question's answer, worked out from the story in `tests/support/history.py`."""
 
+import random
 from contextlib import closing
 from datetime import timedelta
 from unittest.mock import ANY
@@ -74,3 +75,22 @@ def test_question_gets_the_answer_that_was_planted(store, recipe):
     assert [tuple(row.values()) for row in table.to_pylist()] == ANSWERS[recipe.name]
     assert "internal." not in recipe.sql
     assert "now()" not in recipe.sql
+
+
+def test_largest_tensors_are_those_of_a_join_of_every_output(pipeline):
+    noise, largest = random.Random(1), {}
+    for _ in range(5):
+        nodes = []
+        for name in noise.sample(range(60), 40):
+            width = noise.randrange(1, 50)
+            size = 4 * width + noise.randrange(3)
+            tensor = {
+                "shape": {"dim": [{"size": width}]},
+                "allocation_description": {"requested_bytes": size},
+            }
+            nodes.append({"node_name": f"n{name}", "output": [{"tensor_description": tensor}]})
+            largest[f"n{name}", width] = max(size, largest.get((f"n{name}", width), 0))
+        pipeline.send_trace({"dev_stats": [{"device": "/cpu:0", "node_stats": nodes}]})
+    [sql] = [recipe.sql for recipe in read_cookbook() if recipe.name == "largest_tensors"]
+    found = [(-row["bytes"], row["node_name"], *row["shape"]) for row in pipeline.rows(sql)]
+    assert found == sorted((-size, *key) for key, size in largest.items())[:20]
