@@ -30,16 +30,15 @@ THEIRS = {
         WHERE node_name NOT IN ('_SOURCE', '_SINK') AND op_type NOT IN ('_Arg', '_Retval')
         GROUP BY job, run, op_type ORDER BY total_ms DESC, job, run, op_type LIMIT 20""",
     "largest_tensors": """
-        WITH shapes AS (
-            SELECT max(requested_bytes) AS most FROM node_outputs
-            GROUP BY job, run, slot, dtype, shape ORDER BY most DESC LIMIT 20
+        WITH sizes AS (
+            SELECT DISTINCT job, run, requested_bytes FROM node_outputs
+            ORDER BY requested_bytes DESC, job, run LIMIT 20
         ), large AS (
-            SELECT * FROM node_outputs
-            WHERE requested_bytes >= (SELECT if(count(most) = 20, min(most), 0) FROM shapes)
+            SELECT * FROM node_outputs WHERE (job, run, requested_bytes) IN (SELECT * FROM sizes)
         )
-        SELECT job, run, node_name, slot, dtype, shape, max(requested_bytes) AS bytes
+        SELECT DISTINCT job, run, node_name, slot, dtype, shape, requested_bytes AS bytes
         FROM nodes JOIN large USING (job, run, trace_id, node_index)
-        GROUP BY ALL ORDER BY bytes DESC, job, run, node_name, slot, dtype, shape LIMIT 20""",
+        ORDER BY bytes DESC, job, run, node_name, slot, dtype, shape LIMIT 20""",
 }
 COPY = (
     "INSERT INTO {0} SELECT * REPLACE ('run{1}' AS run) FROM (FROM {0} SELECT * WHERE run = 'run0')"

@@ -78,7 +78,7 @@ def test_question_gets_the_answer_that_was_planted(store, recipe):
 
 
 def test_largest_tensors_are_those_of_a_join_of_every_output(pipeline):
-    noise, largest = random.Random(1), {}
+    noise, tensors = random.Random(1), set()
     for _ in range(5):
         nodes = []
         for name in noise.sample(range(60), 40):
@@ -89,8 +89,8 @@ def test_largest_tensors_are_those_of_a_join_of_every_output(pipeline):
                 "allocation_description": {"requested_bytes": size},
             }
             nodes.append({"node_name": f"n{name}", "output": [{"tensor_description": tensor}]})
-            largest[f"n{name}", width] = max(size, largest.get((f"n{name}", width), 0))
+            tensors.add((-size, f"n{name}", width))
         pipeline.send_trace({"dev_stats": [{"device": "/cpu:0", "node_stats": nodes}]})
     [sql] = [recipe.sql for recipe in read_cookbook() if recipe.name == "largest_tensors"]
     found = [(-row["bytes"], row["node_name"], *row["shape"]) for row in pipeline.rows(sql)]
-    assert found == sorted((-size, *key) for key, size in largest.items())[:20]
+    assert found == sorted(tensors)[:20]
