@@ -52,7 +52,7 @@ check-generated: uv
 	diff -r -x __init__.py -x __pycache__ "$$fresh/stepwatch/wire/v1" services/stepwatch/wire/v1
 	$(RUN) python scripts/write_reference.py --check
 
-# All of them take over an hour. BENCH picks some. Each exits 1 on a miss, and the rest still run.
+# All of them take hours. BENCH picks some. Each exits 1 on a miss, and the rest still run.
 BENCH ?= ingest queries fleet flood history archive dashboard alert_pass listener client large_trace growth
 bench: uv
 	@status=0; for name in $(BENCH); do \
