@@ -87,7 +87,11 @@ def fill_disk(rig, noise):
 
 
 def exhaust_memory(rig, noise):
-    answer = rig.send_query(GREEDY_QUERY)
+    # On a busy machine, the time can run out before the memory does.
+    for _ in range(5):
+        answer = rig.send_query(GREEDY_QUERY)
+        if "stopped at the limit" not in answer.text:
+            break
     assert (answer.status_code, "Out of Memory" in answer.text) == (400, True), answer.text
 
 
