@@ -10,10 +10,9 @@ from stepwatch.consumer import weight
 from stepwatch.consumer.dead_letters import evict, replay
 from stepwatch.errors import BadInputError
 from stepwatch.wire import envelope as wire
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS
 from stepwatch.wire.v1.payload_pb2 import Payload, Trace
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata, StepStats
-from tests.support.pipeline import ORIGIN, Pipeline, make_step, seal_steps, seal_trace
+from tests.support.pipeline import Pipeline, make_step, seal_steps, seal_trace
 from tests.support.programs import DATA
 from tests.support.site import COMMAND
 
@@ -80,19 +79,18 @@ def test_flood_alerts_and_the_oldest_go_with_a_record(pipeline):
 
 def test_payload_of_countless_empty_nodes_is_refused_before_it_is_decoded(pipeline, monkeypatch):
     monkeypatch.setattr(weight, "MOST_ITEMS", 1000)
-    bomb = StepStats(dev_stats=[{"node_stats": [{}] * 1000}])
+    bomb = StepStats(dev_stats=[{"node_stats": [{}] * 10_000}])
     pipeline.send(seal_trace(pipeline.sealer, bomb), seal_trace(pipeline.sealer, StepStats()))
     assert "over 1,000 nodes" in pipeline.value("SELECT reason FROM dead_letters")
     assert pipeline.value("SELECT count(*) FROM steps") == 1
 
 
-def test_exact_weight_is_the_number_of_nested_messages(pipeline, monkeypatch):
+def test_exact_weight_is_the_number_of_nested_messages(monkeypatch):
     def count(message):
         inner = [v for field, v in message.ListFields() if field.message_type]
         lists = [[v] if hasattr(v, "ListFields") else v for v in inner]
         return sum(1 + (count(m) if hasattr(m, "ListFields") else 0) for ms in lists for m in ms)
 
     payload = Payload(traces=[Trace(step=make_step(), step_stats=STATS)])
-    envelope = pipeline.sealer.seal(ORIGIN, TOPIC_STEP_STATS, payload)
     monkeypatch.setattr(weight, "MOST_ITEMS", count(payload))
-    assert weight.weigh(envelope, payload.SerializeToString()) == count(payload)
+    assert weight.weigh(payload.SerializeToString(), 1) == count(payload)

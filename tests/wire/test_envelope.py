@@ -58,13 +58,6 @@ def test_payload_that_inflates_past_the_limit_is_refused(envelope, declares_size
         wire.open_payload(envelope)
 
 
-def test_small_payloads_open_together_and_the_others_are_left():
-    sealer = wire.Sealer()
-    envelopes = [seal_steps(sealer, [make_step(n) for n in range(count)]) for count in (1, 900, 9)]
-    first, _, last = map(wire.open_payload, envelopes)
-    assert wire.open_small_payloads(envelopes) == [first, None, last]
-
-
 @pytest.mark.parametrize(
     "damage",
     [

@@ -1,17 +1,18 @@
 """One batch of messages into rows and dead letters, inside the caller's transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
+import numpy as np
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer import parts
 from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.envelopes import measure_small, open_small, parse_all
 from stepwatch.consumer.flatten.batch import Rows, flatten
-from stepwatch.consumer.flatten.nested import BadPayloadsError
+from stepwatch.consumer.flatten.nested import BadPayloadsError, Ints
 from stepwatch.consumer.received import Received
-from stepwatch.consumer.weight import MOST_ITEMS, weigh
+from stepwatch.consumer.weight import MOST_ITEMS, count_name_costs, weigh
 from stepwatch.consumer.write import write_rows
 from stepwatch.errors import BadInputError
 from stepwatch.topics.contract import Message
@@ -23,120 +24,103 @@ from stepwatch.wire.v1.envelope_pb2 import Envelope
 BATCH_BYTES = 72 << 20
 # Flattening needs five times as much memory, and is quickest when it can use the same again.
 CHUNK_BYTES = 12 << 20
-
-Refusals = list[tuple[Message, str]]
-
-
-class _Opened(NamedTuple):
-    envelope: Envelope
-    payload: bytes
-    weight: int
-    messages: list[Message]
+_UNOPENED = -1
 
 
 def ingest(db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -> int:
     """Store the first messages, up to a batch's worth, and return how many were dealt with."""
-    parsed = [_parse(message) for message in messages]
-    envelopes = [envelope for envelope in parsed if isinstance(envelope, Envelope)]
-    received = Received(db, (envelope.producer_id for envelope in envelopes))
-    small = iter(wire.open_small_payloads(envelopes))
-    opened: list[_Opened] = []
-    refused: Refusals = []
-    size = weight = count = 0
-    for message, envelope in zip(messages, parsed, strict=True):
-        if size >= BATCH_BYTES or weight >= MOST_ITEMS:
-            break
-        count += 1
-        if isinstance(envelope, BadInputError):
-            refused.append((message, str(envelope)))
-            continue
-        payload = next(small)
-        if envelope in received:
-            continue
-        if item := _open(db, envelope, payload, message, now, refused):
-            opened.append(item)
-            size += len(item.payload)
-            weight += item.weight
-
-    while opened:
-        # A copy waits for the outcome of the first, which may be damaged where the copy is not.
-        firsts, copies = _without_copies(opened)
-        good, rows = _flatten_good(firsts, refused)
-        if rows is not None:
-            write_rows(db, rows)
-        for item in good:
-            received.add(item.envelope)
-            if len(item.messages) > 1:
-                parts.discard(db, item.envelope, len(item.messages))
-        opened = [item for item in copies if item.envelope not in received]
-    received.save()
-    bury(db, refused, now)
-    return count
+    return _Batch(db, messages, now).store()
 
 
-def _parse(message: Message) -> Envelope | BadInputError:
-    try:
-        return wire.parse(message.value)
-    except BadInputError as error:
-        return error
+class _Batch:
+    """A row is a message's place in the batch. An envelope in parts has that of its last."""
 
+    def __init__(self, db: DuckDBPyConnection, messages: Sequence[Message], now: datetime) -> None:
+        self._db, self._messages, self._now = db, messages, now
+        self._envelopes, self._reasons = parse_all([message.value for message in messages])
+        self._origins = self._envelopes.select(["job", "run", "worker"])
+        self._received = Received(db, self._envelopes)
+        self._payloads = np.empty(len(messages), object)
+        self._sizes = np.full(len(messages), _UNOPENED)
+        self._parts: dict[int, list[Message]] = {}
 
-def _open(
-    db: DuckDBPyConnection,
-    envelope: Envelope,
-    payload: bytes | None,
-    message: Message,
-    now: datetime,
-    refused: Refusals,
-) -> _Opened | None:
-    carriers = [message]
-    if envelope.part_count > 1:
-        if (complete := parts.stage(db, envelope, message, now)) is None:
-            return None
-        carriers, payload = complete, None
-        envelope = wire.join([wire.parse(carrier.value) for carrier in carriers])
-    try:
-        payload = payload or wire.open_payload(envelope)
-        return _Opened(envelope, payload, weigh(envelope, payload), carriers)
-    except BadInputError as error:
-        refused += [(carrier, str(error)) for carrier in carriers]
-        return None
+    def store(self) -> int:
+        rows = np.delete(np.arange(len(self._messages)), list(self._reasons))
+        rows, count = self._open(rows[~self._received.holds(rows)])
+        while len(rows):
+            # A copy waits for the outcome of the first, which may be damaged where the copy is not.
+            is_copy = self._received.find_copies(rows)
+            self._write(rows[~is_copy])
+            rows = rows[is_copy][~self._received.holds(rows[is_copy])]
+        self._received.save()
+        refused = [
+            (message, reason)
+            for row, reason in sorted(self._reasons.items())
+            if row < count
+            for message in self._parts.get(row, [self._messages[row]])
+        ]
+        bury(self._db, refused, self._now)
+        return count
 
+    def _open(self, rows: Ints) -> tuple[Ints, int]:
+        """The rows whose payloads opened, and how many messages fit in the batch."""
+        costs, small = count_name_costs(self._origins), measure_small(self._envelopes)
+        # An item takes two bytes at the least, so a small payload need not be weighed.
+        small_weights = (small[rows] // 2 * costs[rows]).cumsum()
+        count, fitting = len(self._messages), int(small_weights.searchsorted(MOST_ITEMS)) + 1
+        if fitting < len(rows):
+            rows, count = rows[:fitting], int(rows[fitting])
+        easy = rows[small[rows] > 0]
+        if payloads := open_small(self._envelopes["payload"].take(easy)):
+            self._payloads[easy], self._sizes[easy] = np.array(payloads, object), small[easy]
+        size = weight = 0
+        for place in np.flatnonzero(self._sizes[rows] == _UNOPENED).tolist():
+            row = int(rows[place])
+            weight += self._open_one(row, int(costs[row]))
+            size += len(self._payloads[row] or b"")
+            if size >= BATCH_BYTES or weight + small_weights[place] >= MOST_ITEMS:
+                rows, count = rows[: place + 1], row + 1
+                break
+        return rows[self._sizes[rows] != _UNOPENED], count
 
-def _without_copies(opened: list[_Opened]) -> tuple[list[_Opened], list[_Opened]]:
-    firsts: dict[tuple[str, int], _Opened] = {}
-    copies = [
-        item
-        for item in opened
-        if firsts.setdefault((item.envelope.producer_id, item.envelope.sequence), item) is not item
-    ]
-    return list(firsts.values()), copies
-
-
-def _flatten_good(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
-    good: list[_Opened] = []
-    flattened = []
-    for chunk in _cut(items):
-        kept, rows = _flatten_chunk(chunk, refused)
-        good += kept
-        flattened += [rows] if rows else []
-    return good, Rows.join(flattened) if flattened else None
-
-
-def _cut(items: list[_Opened]) -> Iterator[list[_Opened]]:
-    start = size = 0
-    for stop, item in enumerate(items, 1):
-        size += len(item.payload)
-        if size >= CHUNK_BYTES or stop == len(items):
-            yield items[start:stop]
-            start, size = stop, 0
-
-
-def _flatten_chunk(items: list[_Opened], refused: Refusals) -> tuple[list[_Opened], Rows | None]:
-    while items:
+    def _open_one(self, row: int, cost: int) -> int:
+        """Returns the payload's weight."""
         try:
-            return items, flatten([i.envelope for i in items], [i.payload for i in items])
-        except BadPayloadsError as error:
-            refused += [(m, str(error)) for row in sorted(error.rows) for m in items[row].messages]
-            items = [item for row, item in enumerate(items) if row not in error.rows]
-    return items, None
+            envelope = wire.parse(self._messages[row].value)
+            if envelope.part_count > 1:
+                complete = parts.stage(self._db, envelope, self._messages[row], self._now)
+                if complete is None:
+                    return 0
+                self._parts[row] = complete
+                envelope = wire.join([wire.parse(part.value) for part in complete])
+            payload = wire.open_payload(envelope)
+            weight = weigh(payload, cost)
+        except BadInputError as error:
+            self._reasons[row] = str(error)
+            return 0
+        self._payloads[row], self._sizes[row] = payload, len(payload)
+        return weight
+
+    def _write(self, rows: Ints) -> None:
+        if flattened := list(self._flatten(self._cut(rows))):
+            write_rows(self._db, Rows.join(flattened))
+        stored = rows[~np.isin(rows, list(self._reasons))]
+        self._received.add(stored)
+        for row in stored[np.isin(stored, list(self._parts))].tolist():
+            parts.discard(self._db, Envelope.FromString(self._messages[row].value))
+
+    def _cut(self, rows: Ints) -> list[Ints]:
+        sizes = self._sizes[rows]
+        chunks = (sizes.cumsum() - sizes) // CHUNK_BYTES
+        return np.split(rows, np.flatnonzero(np.diff(chunks)) + 1)
+
+    def _flatten(self, chunks: Iterable[Ints]) -> Iterator[Rows]:
+        for rows in chunks:
+            while len(rows):
+                try:
+                    yield flatten(self._origins.take(rows), self._payloads[rows].tolist())
+                    break
+                except BadPayloadsError as error:
+                    bad = sorted(error.rows)
+                    self._reasons.update(dict.fromkeys(rows[bad].tolist(), str(error)))
+                    rows = np.delete(rows, bad)

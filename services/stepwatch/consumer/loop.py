@@ -27,7 +27,7 @@ _REFRESH_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 # A commit costs about the same for one message as for a thousand, so a trickle is gathered, and a
 # steady stream for longer: until ingest is idle for half of the time.
-_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 0.7
+_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 2.0
 # Compressed, as on the topics. A poll this large suggests that more is waiting.
 _BACKLOG_BYTES = 1 << 20
 _GATHER_BYTES = 10 << 20

@@ -34,9 +34,9 @@ def stage(
     return _take_out(db, key) if len(staged) + 1 == part.part_count else None
 
 
-def discard(db: DuckDBPyConnection, stored: Envelope, part_count: int) -> None:
+def discard(db: DuckDBPyConnection, part: Envelope) -> None:
     """Drop what has arrived of a copy. Its other parts will be skipped, so it cannot complete."""
-    _take_out(db, [stored.producer_id, stored.sequence, part_count])
+    _take_out(db, [part.producer_id, part.sequence, part.part_count])
 
 
 def take_overdue(db: DuckDBPyConnection, now: datetime) -> list[tuple[Message, str]]:

@@ -1,15 +1,12 @@
 """Which envelopes are already stored, kept as ranges of each producer's sequence numbers."""
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
-from operator import itemgetter
-
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
+from stepwatch.consumer.flatten.nested import Bools, Ints
 from stepwatch.store.database import append
-from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 _TAKE_OUT = """
     DELETE FROM internal.received WHERE producer_id IN (SELECT producer_id FROM producers)
@@ -17,35 +14,56 @@ _TAKE_OUT = """
 
 
 class Received:
-    """Takes some producers' ranges out of the store. `save` puts them back, in one transaction."""
+    """Takes a batch's producers' ranges out of the store. `save` puts them back, in one
+    transaction. The other methods name envelopes by their rows in the batch."""
 
-    def __init__(self, db: DuckDBPyConnection, producers: Iterable[str]) -> None:
+    def __init__(self, db: DuckDBPyConnection, envelopes: pa.Table) -> None:
         self._db = db
-        self._ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        db.register("producers", pa.table({"producer_id": pa.array(set(producers), pa.string())}))
-        for producer, first, last in sorted(db.execute(_TAKE_OUT).fetchall()):
-            self._ranges[producer].append((first, last))
+        encoded = envelopes["producer_id"].combine_chunks().dictionary_encode()
+        self._names = encoded.dictionary
+        self._producers = encoded.indices.to_numpy()
+        self._sequences = envelopes["sequence"].to_numpy().astype(np.int64)
+        db.register("producers", pa.table({"producer_id": self._names}))
+        names, firsts, lasts = db.sql(_TAKE_OUT).to_arrow_table().columns
+        owners = pc.index_in(names, self._names)
+        self._keep(np.array([column.to_numpy() for column in (owners, firsts, lasts)], np.int64))
 
-    def __contains__(self, envelope: Envelope) -> bool:
-        ranges, sequence = self._ranges[envelope.producer_id], envelope.sequence
-        after = bisect_right(ranges, sequence, key=itemgetter(0))
-        return after > 0 and sequence <= ranges[after - 1][1]
+    def holds(self, rows: Ints) -> Bools:
+        owners, firsts, lasts = self._ranges
+        if not len(owners):
+            return np.zeros(len(rows), np.bool_)
+        producers, sequences = self._producers[rows], self._sequences[rows]
+        # Sorted in among the ranges' starts, an envelope follows the only range that can hold it.
+        order = np.lexsort((np.r_[firsts, sequences], np.r_[owners, producers]))
+        before = np.empty_like(order)
+        before[order] = np.maximum.accumulate(np.where(order < len(owners), order, 0))
+        at = before[len(owners) :]
+        is_within = (firsts[at] <= sequences) & (sequences <= lasts[at])
+        held: Bools = is_within & (owners[at] == producers)
+        return held
 
-    def add(self, envelope: Envelope) -> None:
-        """It must not be here yet."""
-        ranges = self._ranges[envelope.producer_id]
-        first = last = envelope.sequence
-        start = stop = bisect_right(ranges, first, key=itemgetter(0))
-        if start > 0 and ranges[start - 1][1] == first - 1:
-            start -= 1
-            first = ranges[start][0]
-        if stop < len(ranges) and ranges[stop][0] == last + 1:
-            last = ranges[stop][1]
-            stop += 1
-        ranges[start:stop] = [(first, last)]
+    def find_copies(self, rows: Ints) -> Bools:
+        """Which of these repeat an earlier one of them."""
+        keys = np.array([self._sequences[rows], self._producers[rows]])
+        order = np.lexsort(keys)
+        copies = np.zeros(len(rows), np.bool_)
+        copies[order[1:]] = ~np.diff(keys[:, order]).any(axis=0)
+        return copies
+
+    def add(self, rows: Ints) -> None:
+        """None may be held yet, or be a copy of another."""
+        sequences = self._sequences[rows]
+        self._keep(np.hstack([self._ranges, [self._producers[rows], sequences, sequences]]))
+
+    def _keep(self, ranges: Ints) -> None:
+        """In order, with neighbours joined."""
+        owners, firsts, lasts = ranges[:, np.lexsort((ranges[1], ranges[0]))]
+        starts = np.ones(len(owners), np.bool_)
+        starts[1:] = (owners[1:] != owners[:-1]) | (firsts[1:] - 1 != lasts[:-1])
+        self._ranges: Ints = np.array([owners[starts], firsts[starts], lasts[np.roll(starts, -1)]])
 
     def save(self) -> None:
-        rows = [(producer, *span) for producer, spans in self._ranges.items() for span in spans]
-        if rows:
-            names = ["producer_id", "first_sequence", "last_sequence"]
-            append(self._db, "internal.received", pa.table(list(zip(*rows, strict=True)), names))
+        owners, firsts, lasts = self._ranges
+        names = ["producer_id", "first_sequence", "last_sequence"]
+        rows = pa.table([self._names.take(owners), firsts, lasts], names)
+        append(self._db, "internal.received", rows)

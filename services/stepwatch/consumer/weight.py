@@ -9,9 +9,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from stepwatch.consumer.flatten.nested import Ints
 from stepwatch.errors import BadInputError
-from stepwatch.wire.v1.envelope_pb2 import Envelope
 from stepwatch.wire.v1.payload_pb2 import Payload
 
 MOST_ITEMS = 5_000_000
@@ -47,12 +49,16 @@ def _is_repeated(field: Any) -> bool:
     return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == 3)
 
 
-def weigh(envelope: Envelope, payload: bytes) -> int:
-    """At least its number of items, and at most `MOST_ITEMS`, or it raises `BadInputError`."""
+def count_name_costs(origins: pa.Table) -> Ints:
+    """What an item of each envelope counts for."""
+    name_bytes = sum(pc.binary_length(column).to_numpy() for column in origins.columns)
+    return np.asarray(1 + name_bytes // _ITEM_BYTES, np.int64)
+
+
+def weigh(payload: bytes, cost: int) -> int:
+    """At least the cost of its items, and at most `MOST_ITEMS`, or it raises `BadInputError`."""
     if len(payload) <= _SMALL_BYTES:
-        return len(payload)
-    names = len(f"{envelope.job}{envelope.run}{envelope.worker}".encode())
-    cost = 1 + names // _ITEM_BYTES
+        return len(payload) // 2 * cost
     low_bits = np.frombuffer(payload, np.uint8) & 0x7F
     bound = sum(int(np.count_nonzero(low_bits == tag)) for tag in _list_tag_bits())
     if bound * cost <= MOST_ITEMS:

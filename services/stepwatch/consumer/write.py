@@ -5,40 +5,9 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer.flatten.batch import Rows
 from stepwatch.consumer.write_debug import write_debug
+from stepwatch.consumer.write_steps import write_steps
 from stepwatch.consumer.write_traces import write_traces
-from stepwatch.store.archive import thaw
 from stepwatch.store.database import append, find_bounds
-
-# A step's summary and its trace come on different topics, in either order. Take out whatever is
-# stored of the arriving steps, and put it back merged. The bounds keep history out of the scan.
-_TAKE_OUT = """
-    DELETE FROM internal.{table} AS stored USING arriving_{what} AS new
-    WHERE stored.started_at BETWEEN $first AND $last
-      AND stored.step_id = new.step_id AND stored.started_at = new.started_at
-      AND stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
-    RETURNING *"""
-
-_TOUCHED = """
-    SELECT job, run, min(started_at) AS first_at, max(started_at) AS last_at
-    FROM (FROM arriving_steps UNION ALL BY NAME FROM arriving_memory) GROUP BY ALL"""
-
-_MERGE_STEPS = """
-    INSERT INTO internal.steps BY NAME
-    SELECT job, run, worker, step_id, started_at, min(phase) AS phase, max(step) AS step,
-           coalesce(max(timed_ms), max(duration_ms), max(traced_ms)) AS duration_ms,
-           bool_or(traced) AS traced
-    FROM (FROM arriving_steps UNION ALL BY NAME FROM taken)
-    GROUP BY ALL
-    ORDER BY started_at"""
-
-_MERGE_MEMORY = """
-    INSERT INTO internal.step_memory BY NAME
-    SELECT job, run, worker, step_id, started_at, allocator, min(phase) AS phase, max(step) AS step,
-           max(peak_bytes) AS peak_bytes, max(held_bytes) AS held_bytes,
-           max(limit_bytes) AS limit_bytes, arg_max(method, peak_bytes) AS method
-    FROM (FROM arriving_memory UNION ALL BY NAME FROM taken)
-    GROUP BY ALL
-    ORDER BY started_at"""
 
 _ADD_OPERATIONS = """
     INSERT INTO internal.operations BY NAME
@@ -106,14 +75,7 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
     if rows.traces:
         write_traces(db, rows.traces)
     append(db, "drops", rows.drops)
-    if rows.steps.num_rows or rows.memory.num_rows:
-        thaw(db, ["steps", "step_memory"], _TOUCHED)
-    if rows.steps.num_rows:
-        take_out = _TAKE_OUT.format(table="steps", what="steps")
-        _merge(db, take_out, find_bounds(rows.steps), _MERGE_STEPS)
-    if rows.memory.num_rows:
-        take_out = _TAKE_OUT.format(table="step_memory", what="memory")
-        _merge(db, take_out, find_bounds(rows.memory), _MERGE_MEMORY)
+    write_steps(db, rows.steps, rows.memory)
     if rows.operations.num_rows:
         db.execute(_ADD_OPERATIONS, find_bounds(rows.operations))
     db.execute(_MARK_STALE)
@@ -123,9 +85,5 @@ def write_rows(db: DuckDBPyConnection, rows: Rows) -> None:
             [sightings, write_debug(db, rows.debug)], promote_options="default"
         )
     db.register("sightings", sightings)
-    _merge(db, _TAKE_OUT_WORKERS, {}, _MERGE_WORKERS)
-
-
-def _merge(db: DuckDBPyConnection, take_out: str, params: dict[str, object], put: str) -> None:
-    db.register("taken", db.sql(take_out, params=params).to_arrow_table())
-    db.execute(put)
+    db.register("taken", db.sql(_TAKE_OUT_WORKERS).to_arrow_table())
+    db.execute(_MERGE_WORKERS)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -23,7 +22,6 @@ MAX_ENVELOPE_BYTES = MAX_PAYLOAD_BYTES + (1 << 20)
 # Leaves room for names and Kafka's framing under a broker's default limit of 1 MiB.
 PART_BYTES = 900_000
 MAX_PARTS = MAX_ENVELOPE_BYTES // PART_BYTES + 1
-_SMALL_BYTES = 2048
 
 TOPIC_SUFFIXES = {
     envelope_pb2.TOPIC_STEPS: "steps",
@@ -154,38 +152,6 @@ def open_payload(envelope: Envelope) -> bytes:
         )
     except zstandard.ZstdError as error:
         raise BadInputError(f"the payload does not decompress: {error}") from error
-
-
-def open_small_payloads(envelopes: Sequence[Envelope]) -> list[bytes | None]:
-    """Each payload, or None for those that are left to `open_payload`.
-
-    Each call to zstd lets go of the interpreter, and beside a busy thread, waiting to have it back
-    takes a hundred times as long as a small frame does. So these take one call.
-    """
-    payloads: list[bytes | None] = [None] * len(envelopes)
-    frames = {
-        place: data
-        for place, envelope in enumerate(envelopes)
-        if envelope.compression == COMPRESSION_ZSTD and _is_small(data := envelope.payload)
-    }
-    if frames and "multi_decompress_to_buffer" in zstandard.backend_features:
-        with suppress(zstandard.ZstdError):
-            opened = _codecs.decompressor.multi_decompress_to_buffer(list(frames.values()))
-            for index, place in enumerate(frames):
-                payloads[place] = opened[index].tobytes()
-    return payloads
-
-
-def _is_small(frame: bytes) -> bool:
-    """It must end with its first block too: that call would pass over whatever follows a frame."""
-    try:
-        size, at = zstandard.frame_content_size(frame), zstandard.frame_header_size(frame)
-    except zstandard.ZstdError:
-        return False
-    block, checksum_bytes = int.from_bytes(frame[at : at + 3], "little"), frame[4] & 4
-    is_last_and_sized = block & 3 == 1
-    end = at + 3 + (block >> 3) + checksum_bytes
-    return 0 < size <= _SMALL_BYTES and is_last_and_sized and end == len(frame)
 
 
 def check_declared_size(envelope: Envelope) -> None:

@@ -14,7 +14,6 @@ from stepwatch.consumer.flatten.peaks import peak_rows
 from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
 from stepwatch.consumer.flatten.traces import trace_ids, trace_tables, without_traces
 from stepwatch.consumer.flatten.tree import Tree
-from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 _STATUSES = [None, "running", "finished", "failed"]
 
@@ -58,16 +57,12 @@ def _join_by_name(parts: list[dict[str, pa.Table]]) -> dict[str, pa.Table]:
     return {name: pa.concat_tables(part[name] for part in parts if name in part) for name in names}
 
 
-def flatten(envelopes: Sequence[Envelope], payloads: Sequence[bytes]) -> Rows:
-    """Raises `BadPayloadsError` at the first check that any payload fails."""
+def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
+    """`origins` has each payload's job, run and worker.
+
+    Raises `BadPayloadsError` at the first check that any payload fails.
+    """
     batch = decode(payloads)
-    origins = pa.table(
-        {
-            "job": pa.array([e.job for e in envelopes], pa.string()),
-            "run": pa.array([e.run for e in envelopes], pa.string()),
-            "worker": pa.array([e.worker for e in envelopes], pa.string()),
-        }
-    )
     timed = Level.of(batch["steps"])
     keys = step_keys(timed, origins)
     steps, memory = [step_rows(timed, keys)], [memory_rows(timed, keys)]

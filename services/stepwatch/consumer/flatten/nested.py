@@ -29,19 +29,21 @@ class BadPayloadsError(BadInputError):
 
 
 @cache
-def _handler() -> Any:
-    descriptor: Any = Payload.DESCRIPTOR
-    return ptars.HandlerPool([descriptor.file]).get_for_message(descriptor)
+def decoder_of(message: Any) -> Callable[[list[bytes]], pa.RecordBatch]:
+    """It gives a row for each message, or raises `ValueError` if any is bad."""
+    handler: Any = ptars.HandlerPool([message.DESCRIPTOR.file]).get_for_message(message.DESCRIPTOR)
+    decoder: Callable[[list[bytes]], pa.RecordBatch] = handler.list_to_record_batch
+    return decoder
 
 
 def decode(payloads: Sequence[bytes]) -> pa.RecordBatch:
     """One row per payload."""
     try:
-        return _handler().list_to_record_batch(list(payloads))
+        return decoder_of(Payload)(list(payloads))
     except ValueError as error:
         # ptars does not say which one failed. Protobuf's own parser is the quicker to ask.
         rows = _failing(Payload.FromString, payloads) or _failing(
-            lambda payload: _handler().list_to_record_batch([payload]), payloads
+            lambda payload: decoder_of(Payload)([payload]), payloads
         )
         if not rows:
             raise
