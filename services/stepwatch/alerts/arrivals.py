@@ -3,20 +3,19 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alerts.findings import as_time
 from stepwatch.alerts.judge import Arrival, Judge, Remembered
 from stepwatch.alerts.series import Series, read_points
 from stepwatch.alerts.state_file import StateFile
 from stepwatch.store.database import append
 from stepwatch.store.turns import Turns
 
-_HISTORY = timedelta(days=7)
+_HISTORY_MICROS = 7 * 86_400_000_000
 _IDLE_SECONDS = 3600
 # How long after its start a step may be stored, and still be replayed exactly after a crash.
 _LAG_SECONDS = 600
@@ -24,15 +23,22 @@ _SERIES_AT_ONCE = 500
 _POINTS_AT_ONCE = 2_000_000
 
 _STALE = """
-    SELECT job, run, worker, phase, min(since), min(workers.started_at), max(last_step_at)
+    SELECT job, run, worker, phase, epoch_us(min(since)) AS first_new,
+           coalesce(epoch_us(min(workers.started_at)), first_new),
+           coalesce(epoch_us(max(last_step_at)), first_new)
     FROM internal.stale_series LEFT JOIN internal.workers USING (job, run, worker)
     GROUP BY ALL ORDER BY job, run"""
+_MARKS = pa.schema(
+    dict.fromkeys(Series._fields, pa.string()) | {"since": pa.timestamp("us", "UTC")}
+)
 
 
 class _Waiting(NamedTuple):
+    """Its times are microseconds since 1970."""
+
     series: Series
-    first_new: datetime
-    read_from: datetime
+    first_new: int
+    read_from: int
     span_seconds: float
 
 
@@ -65,17 +71,17 @@ class Arrivals:
             self._restore()
         self._unsaved = True
         db.execute("DELETE FROM internal.stale_series")
-        followed: dict[Series, datetime] = {}
-        others = []
+        followed: dict[Series, int] = {}
+        others, seconds = [], now.timestamp()
         for *names, first_new, began, latest in stale:
             series = Series(*names)
-            self._touched[series] = now.timestamp()
+            self._touched[series] = seconds
             if self._judge.follows(series) and series not in self._behind:
                 followed[series] = first_new
             else:
-                others.append(self._plan(series, first_new, began or first_new, latest))
+                others.append(self._plan(series, first_new, began, latest))
         for series, allocator, points in read_points(db, list(followed.items())):
-            yield series, allocator, points, followed[series].timestamp()
+            yield series, allocator, points, followed[series] / 1e6
         queue = deque(sorted(others, key=lambda item: item.series not in self._behind))
         left: list[_Waiting] = []
         while queue:
@@ -85,7 +91,7 @@ class Arrivals:
         left += queue
         self.waiting = len(left)
         marks = [item.series._asdict() | {"since": item.first_new} for item in left]
-        append(db, "internal.stale_series", pa.Table.from_pylist(marks))
+        append(db, "internal.stale_series", pa.Table.from_pylist(marks, _MARKS))
 
     def forget_idle(self, now: datetime) -> None:
         oldest = now.timestamp() - _IDLE_SECONDS
@@ -119,19 +125,16 @@ class Arrivals:
             self._behind = set(filter(self._judge.follows, self._touched))
             self._saved_seconds = max(self._touched.values(), default=math.inf)
 
-    def _plan(
-        self, series: Series, first_new: datetime, began: datetime, latest: datetime | None
-    ) -> _Waiting:
-        start = min(first_new, max(began, first_new - _HISTORY))
+    def _plan(self, series: Series, first_new: int, began: int, latest: int) -> _Waiting:
+        start = min(first_new, max(began, first_new - _HISTORY_MICROS))
         if series in self._behind:
             seen = self._judge.seen_seconds(series)
-            if as_time(max(seen)) < first_new:
-                start = as_time(max(min(seen), max(seen) - _LAG_SECONDS) - 0.001)
+            if round(max(seen) * 1e6) < first_new:
+                start = round(max(min(seen), max(seen) - _LAG_SECONDS) * 1e6) - 1000
             else:
                 # It has seen steps that the store has not judged, as after a restored backup.
                 self._discard(series)
-        span_seconds = ((latest or first_new) - start).total_seconds()
-        return _Waiting(series, first_new, start, max(span_seconds, 1))
+        return _Waiting(series, first_new, start, max((latest - start) / 1e6, 1))
 
     def _next_batch(self, queue: deque[_Waiting]) -> list[_Waiting]:
         """Sized by its points, as a week of one series can outweigh an hour of hundreds."""
@@ -161,7 +164,7 @@ class Arrivals:
         self._behind -= saved
         for series, allocator, points in found:
             if series in items:
-                first_new = items[series].first_new.timestamp()
+                first_new = items[series].first_new / 1e6
                 # What began around the save or after it is short enough to replay whole.
                 young = max(self._saved_seconds - _LAG_SECONDS, first_new - _IDLE_SECONDS)
                 if series in saved or points.seconds[0] >= young:

@@ -1,7 +1,5 @@
 """Replays stored history through the rules, and changes nothing."""
 
-from datetime import UTC, datetime
-
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
@@ -15,7 +13,6 @@ from stepwatch.alerts.series import Series, read_points
 from stepwatch.errors import BadInputError
 from stepwatch.store.database import Store
 
-_EVER = datetime.fromtimestamp(0, UTC)
 _SQL_LOOKS_PER_RUN = 20
 
 _RUNS = "SELECT job, run FROM runs WHERE $job::VARCHAR IS NULL OR job = $job ORDER BY ALL"
@@ -59,7 +56,7 @@ def backtest(store: Store, settings: AlertSettings, job: str | None, rule: str |
 def _replay_run(
     db: DuckDBPyConnection, judge: Judge, episodes: Episodes, job: str, run: str
 ) -> None:
-    wanted = [(Series(*names), _EVER) for names in db.execute(_SERIES, [job, run]).fetchall()]
+    wanted = [(Series(*names), 0) for names in db.execute(_SERIES, [job, run]).fetchall()]
     arrivals = ((*arrival, 0.0) for arrival in read_points(db, wanted))
     findings = judge.find(db, episodes, arrivals)
     if judge.is_on(job, "stalled"):

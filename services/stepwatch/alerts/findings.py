@@ -1,5 +1,6 @@
 """What rules take in, and what they say."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, Protocol
@@ -36,21 +37,48 @@ class Finding:
 
 
 class Points(NamedTuple):
-    """Steps of one series in time order. NaN is unknown.
+    """Steps of one series in time order, one in each of the `rows`. NaN is unknown.
 
     For memory, `values` are the peaks. For latency they are the durations, without traced steps'.
+    No size is over `most_bytes`, or over `most_share` of its limit.
     """
 
-    seconds: Floats
-    steps: Floats
-    values: Floats
-    helds: Floats
-    limits: Floats
+    rows: Floats
+    most_bytes: float = math.inf
+    most_share: float = math.inf
+
+    @property
+    def seconds(self) -> Floats:
+        return self.rows[:, 0]
+
+    @property
+    def steps(self) -> Floats:
+        return self.rows[:, 1]
+
+    @property
+    def values(self) -> Floats:
+        return self.rows[:, 2]
+
+    @property
+    def helds(self) -> Floats:
+        return self.rows[:, 3]
+
+    @property
+    def limits(self) -> Floats:
+        return self.rows[:, 4]
 
     def cut(self, start: int, stop: int | None = None) -> "Points":
-        seconds, steps, values, helds, limits = self
-        part = slice(start, stop)
-        return Points(seconds[part], steps[part], values[part], helds[part], limits[part])
+        return Points(self.rows[start:stop], self.most_bytes, self.most_share)
+
+
+class Slack(NamedTuple):
+    """A rule can find nothing in fewer than so many further `points` that stay under both lines."""
+
+    points: float = math.inf
+    size_bytes: float = math.inf
+    limit_share: float = math.inf
+    late_points: float = math.inf
+    """In a pass that is short of time, it can wait for this many."""
 
 
 class Watch(Protocol):
@@ -60,6 +88,8 @@ class Watch(Protocol):
         """Take in history that was judged before a restart."""
 
     def feed(self, points: Points) -> list[Finding]: ...
+
+    def measure_slack(self) -> Slack: ...
 
 
 def as_step(number: float) -> int | None:

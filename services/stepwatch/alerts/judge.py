@@ -15,6 +15,7 @@ from stepwatch.alert_settings import AlertSettings, Rules
 from stepwatch.alerts import cause
 from stepwatch.alerts.episodes import Alert, Episodes
 from stepwatch.alerts.findings import Finding, Key, Points, Watch, as_time
+from stepwatch.alerts.followed import Followed
 from stepwatch.alerts.rules import memory_level
 from stepwatch.alerts.rules.latency import Block, Blocks, LatencyWatch, Peers
 from stepwatch.alerts.rules.memory_growth import GrowthWatch
@@ -31,18 +32,11 @@ _SERIES_IN_A_PIECE = 100
 Arrival = tuple[Series, str | None, Points, float]
 
 
-@dataclass
-class _Followed:
-    watches: dict[str, Watch]
-    blocks: Blocks | None
-    last_seconds: float = -np.inf
-
-
 @dataclass(frozen=True)
 class Remembered:
     """A piece of a judge's state. It is no copy, so it is saved before the judge goes on."""
 
-    followed: dict[Series, dict[str | None, _Followed]]
+    followed: dict[Series, dict[str | None, Followed]]
     peers: dict[tuple[str, str, str], Peers]
 
 
@@ -53,7 +47,7 @@ class Judge:
         self.rules_for: Callable[[str], Rules] = lru_cache(4096)(settings.for_job)
         self.failures: dict[str, str] = {}
         self._only_rule = only_rule
-        self._followed: dict[Series, dict[str | None, _Followed]] = {}
+        self._followed: dict[Series, dict[str | None, Followed]] = {}
         self._peers: dict[tuple[str, str, str], Peers] = {}
         self._earlier: dict[tuple[str, str], memory_level.EarlierPeaks] = {}
 
@@ -112,26 +106,19 @@ class Judge:
         db: DuckDBPyConnection,
         episodes: Episodes,
         arrivals: Iterable[Arrival],
+        is_hurried: Callable[[], bool] = lambda: False,
     ) -> list[Finding]:
-        """Each arrival ends with the time before which an earlier process judged its points.
-
-        A point that comes after a later one is not judged.
-        """
+        """Each arrival ends with the time before which an earlier process judged its points."""
         findings: list[Finding] = []
         blocks: list[tuple[Block, Key]] = []
-        for series, allocator, points, judged_until in arrivals:
+        for series, allocator, arrived, judged_until in arrivals:
             followed = self._followed.setdefault(series, {}).get(allocator)
             if followed is None:
-                history = points.cut(0, int(np.searchsorted(points.seconds, judged_until)))
+                history = arrived.cut(0, int(arrived.seconds.searchsorted(judged_until)))
                 followed = self._follow(db, episodes, series, allocator, history)
                 self._followed[series][allocator] = followed
-            if points.seconds[0] <= followed.last_seconds:
-                points = points.cut(
-                    int(points.seconds.searchsorted(followed.last_seconds, "right"))
-                )
-            if not len(points.seconds):
+            if (points := followed.take(arrived, is_hurried())) is None:
                 continue
-            followed.last_seconds = points.seconds[-1]
             for rule, watch in followed.watches.items():
                 # Not `guarded`, which costs as much as most of these calls.
                 try:
@@ -178,7 +165,7 @@ class Judge:
         series: Series,
         allocator: str | None,
         history: Points,
-    ) -> _Followed:
+    ) -> Followed:
         watches = {}
         memory_rules = ("memory_growth", "memory_limit", "memory_regression")
         for rule in memory_rules if allocator else ("latency_regression",):
@@ -194,7 +181,7 @@ class Judge:
         blocks = Blocks() if allocator is None and self.is_on(series.job, "straggler") else None
         if blocks is not None:
             blocks.add(history)
-        return _Followed(watches, blocks, history.seconds[-1] if len(history.seconds) else -np.inf)
+        return Followed(watches, blocks, history)
 
     def _make_watch(self, db: DuckDBPyConnection, key: Key, alert: Alert | None) -> Watch | None:
         fired = alert.fired_at.timestamp() if alert and alert.fired_at else None

@@ -25,6 +25,8 @@ SAVE_EVERY_SECONDS = 120
 # A large fleet's state is saved less often, so that saving takes no more than this share of time.
 _SAVING_SHARE = 0.02
 _ADOPTING_SECONDS = 4
+# The workers of a run all fall due for a look together. Past this, calm ones wait for a later pass.
+_LOOKING_SECONDS = 6
 
 # When the store was made. A backup shares it, and `Arrivals` tells that apart series by series.
 _STORE_ID = "SELECT min(applied_at)::VARCHAR FROM internal.migrations"
@@ -71,7 +73,7 @@ class LiveAlerts:
         try:
             with self._store.transaction() as db:
                 arrivals = self._arrivals.read(db, now, lambda: self._clock() < deadline)
-                self._run(db, now, self._store.turns.between(arrivals))
+                self._run(db, now, self._store.turns.between(arrivals), began + _LOOKING_SECONDS)
         except BaseException:
             # It has seen steps that the store still marks as new.
             self._start_over()
@@ -104,10 +106,13 @@ class LiveAlerts:
                     episodes.apply(Finding(key, "quiet", now.timestamp()))
             episodes.save(db)
 
-    def _run(self, db: DuckDBPyConnection, now: datetime, arrivals: Iterable[Arrival]) -> None:
+    def _run(
+        self, db: DuckDBPyConnection, now: datetime, arrivals: Iterable[Arrival], hurry_at: float
+    ) -> None:
         judge, episodes = self._judge, Episodes.load(db)
         judge.failures = {}
-        judge.record(db, episodes, judge.find(db, episodes, arrivals))
+        findings = judge.find(db, episodes, arrivals, lambda: self._clock() > hurry_at)
+        judge.record(db, episodes, findings)
         with judge.guarded("stalled"):
             judge.record(db, episodes, list(find_stalls(db, judge.rules_for, episodes)))
         with judge.guarded("non_finite"):

@@ -29,6 +29,7 @@ _FRAME = struct.Struct("<QI")
 _STATE_MODULES = (
     "stepwatch.alert_settings",
     "stepwatch.alerts.findings",
+    "stepwatch.alerts.followed",
     "stepwatch.alerts.growth.",
     "stepwatch.alerts.judge",
     "stepwatch.alerts.rules.",

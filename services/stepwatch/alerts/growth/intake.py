@@ -44,6 +44,9 @@ class Intake:
         self._position, self._last = float(points[0, -1]), raw[:, -1].tolist()
         return points
 
+    def count_waiting(self) -> int:
+        return int(self._waiting.shape[1])
+
     def _fill(self, raw: Floats, known: NDArray[np.bool_]) -> None:
         """An unknown value repeats the one before it, and an unknown step is the next one."""
         counted = np.arange(1, raw.shape[1] + 1)

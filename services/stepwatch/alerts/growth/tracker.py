@@ -104,6 +104,11 @@ class GrowthTracker:
                     looks.append(Look(int(step), at_seconds, self._state, growth))
         return looks
 
+    def count_points_to_look(self) -> tuple[int, int]:
+        """How many more the next look needs, and how many it can be put off for."""
+        due = self._count_blocks_to_look() * BLOCK_POINTS - self._intake.count_waiting()
+        return due, due + self._resting * _REST_BLOCKS * BLOCK_POINTS
+
     def _count_blocks_to_look(self) -> int:
         if not self._resting:
             return 1

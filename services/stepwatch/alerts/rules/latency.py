@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.alerts.findings import Finding, Key, Points, State, as_step, as_time
+from stepwatch.alerts.findings import Finding, Key, Points, Slack, State, as_step, as_time
 
 _BLOCK_STEPS = 20
 _CONFIRMING_BLOCKS = 3
@@ -44,6 +44,10 @@ class Blocks:
                 self._waiting = []
             start = stop
         return blocks
+
+    def measure_slack(self) -> Slack:
+        missing = _BLOCK_STEPS - len(self._waiting)
+        return Slack(points=missing, late_points=missing)
 
 
 class _Slowness:
@@ -102,6 +106,9 @@ class LatencyWatch:
             if self._slowness.state == "quiet" or len(self._usual) < _LEARNING_BLOCKS:
                 self._usual.append(block.median_ms)
         return findings
+
+    def measure_slack(self) -> Slack:
+        return self._blocks.measure_slack()
 
 
 class Peers:

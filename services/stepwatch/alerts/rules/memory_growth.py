@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from stepwatch.alert_settings import MemoryGrowth
-from stepwatch.alerts.findings import Finding, Key, Points, as_time
+from stepwatch.alerts.findings import Finding, Key, Points, Slack, as_time
 from stepwatch.alerts.growth.tracker import Growth, GrowthTracker, Look
 from stepwatch.units import format_bytes, format_seconds
 from stepwatch.wire.times import WALL_CLOCK_MICROS
@@ -37,6 +37,10 @@ class GrowthWatch:
         looks = self._tracker.feed(points.steps, points.seconds, points.values, points.helds)
         overdue, self._overdue = self._overdue, []
         return overdue + [self._finding(look, _limit_at(points, look.seconds)) for look in looks]
+
+    def measure_slack(self) -> Slack:
+        due, late = (0, 0) if self._overdue else self._tracker.count_points_to_look()
+        return Slack(points=due, late_points=late)
 
     def _finding(self, look: Look, limit_bytes: float) -> Finding:
         growth = look.growth

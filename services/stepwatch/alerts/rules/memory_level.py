@@ -1,12 +1,13 @@
 """`memory_limit` and `memory_regression`: a peak that is too high."""
 
+import math
 from datetime import datetime
 
 import numpy as np
 from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import MemoryLimit, MemoryRegression
-from stepwatch.alerts.findings import Finding, Key, Points, State, as_step
+from stepwatch.alerts.findings import Finding, Key, Points, Slack, State, as_step
 from stepwatch.units import format_bytes
 
 _CALM_STEPS = 100
@@ -80,6 +81,10 @@ class LimitWatch:
             findings.append(Finding(self._key, state, at, step, summary, figures))
         return findings
 
+    def measure_slack(self) -> Slack:
+        # Just under the line, as a share and a product round differently.
+        return Slack(limit_share=-math.inf if self._firing else self._fraction * 0.999)
+
 
 class RegressionWatch:
     """A run's peak cannot come down again, so this fires once and stays."""
@@ -104,3 +109,6 @@ class RegressionWatch:
         )
         at = points.seconds[above[0]]
         return [Finding(self._key, "firing", at, step, summary, {"onset_step": step})]
+
+    def measure_slack(self) -> Slack:
+        return Slack(size_bytes=self._line)
