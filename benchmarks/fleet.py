@@ -36,10 +36,15 @@ from tests.support.site import Site
 
 RUN_WORKERS, TICKS = 100, 10
 ALLOCATORS = ("host", "heap", "cuda:0")
-WARM_UP_SECONDS, SOAK_SECONDS = 60, 1200
+WARM_UP_SECONDS, SOAK_SECONDS, STUCK_SECONDS = 60, 1200, 600
 # The p99's target is for half of the full load.
 P99_WORKERS = 5_000
 COUNT_NEW = "SELECT count(*) AS n FROM steps WHERE step >= $past AND job <> 'job'"
+# So that a flat lag cannot come from rules or rollups that have fallen behind.
+BEHIND = """
+    SELECT (SELECT epoch(now() - min(since)) FROM internal.stale_series) AS alerts,
+           (SELECT epoch(now() - min(window_end)) FROM internal.stale_minutes) AS rollups"""
+MOST_BEHIND_SECONDS = 60
 
 # The past is written directly, and then rolled up and judged by the real code.
 ADD_PAST = f"""
@@ -122,10 +127,11 @@ def generate(brokers, topic, workers, first_step, stop, sent):
     assert producer.flush(60) == 0
 
 
-def probe(site, server, stop, delays, passes):
+def probe(site, server, stop, delays, passes, behind):
     """Times a step from its publishing until it is committed. Probes do not wait for each other.
 
-    Every five seconds it also reads as a user would, and notes the slowest pass of each job.
+    Every five seconds it also reads as a user would, and notes each job's slowest pass and the age
+    of the oldest work that waits for it.
     """
     sealer = Sealer()
 
@@ -133,11 +139,13 @@ def probe(site, server, stop, delays, passes):
         (topic, number), offset = position
         wanted = {"positions": [{"topic": topic, "partition": number, "offset": offset}]}
         while not client.post("/v1/wait", json=wanted).raise_for_status().json()["done"]:
-            pass
+            assert time.monotonic() - began < STUCK_SECONDS, "a probe was never stored"
         delays.append(time.monotonic() - began)
 
     def read():
         client.get("/").raise_for_status()
+        for name, seconds in server.rows(BEHIND)[0].items():
+            behind[name] = max(behind[name], seconds or 0)
         for task in client.get("/v1/status").json()["running"]["tasks"]:
             if task["name"] in passes:
                 assert task["failures"] == 0, task
@@ -161,12 +169,13 @@ def probe(site, server, stop, delays, passes):
 
 
 def watch(site, server, processes, sent, seconds):
-    """The rate sent, each probe's delay, the server's memory each second, the CPU shares, and
-    the slowest passes."""
+    """The rate sent, each probe's delay, the server's memory each second, the CPU shares, the
+    slowest passes, and how far each job fell behind."""
     stop, delays, sizes, passes = threading.Event(), [], [], {"rollups": 0, "alerts": 0}
+    behind = dict(passes)
     before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
     began, sent_before = time.monotonic(), sent.value
-    prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, delays, passes)
+    prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, delays, passes, behind)
     while time.monotonic() < began + seconds:
         time.sleep(1)
         sizes.append(processes["consumer"].memory_info().rss / 2**20)
@@ -175,7 +184,7 @@ def watch(site, server, processes, sent, seconds):
     cores = {name: (sum(p.cpu_times()[:2]) - before[name]) / spent for name, p in processes.items()}
     stop.set()
     prober.result()
-    return rate, delays, sizes, cores, passes
+    return rate, delays, sizes, cores, passes, behind
 
 
 @contextmanager
@@ -208,8 +217,9 @@ def running_fleet(workers, minutes):
                 yield site, server, {name: psutil.Process(pid) for name, pid in pids.items()}, sent
                 stop.set()
                 generator.join()
+                deadline = time.monotonic() + STUCK_SECONDS
                 while not server.post("/v1/wait", json={"timeout_seconds": 50}).json()["done"]:
-                    pass
+                    assert time.monotonic() < deadline, "the consumer never caught up"
                 [stored] = server.rows(COUNT_NEW, past=past)
                 assert stored["n"] == sent.value, (stored, sent.value)
             finally:
@@ -235,7 +245,7 @@ def main():
     parser.add_argument("--history-minutes", type=int, default=60)
     given = parser.parse_args()
     with running_fleet(given.workers, given.history_minutes) as fleet:
-        rate, delays, sizes, cores, passes = watch(*fleet, given.seconds)
+        rate, delays, sizes, cores, passes, behind = watch(*fleet, given.seconds)
     print(f"{given.workers:,} workers; cores:", ", ".join(f"{n} {c:.2f}" for n, c in cores.items()))
     print("slowest pass seen:", ", ".join(f"{name} {s:.1f} s" for name, s in passes.items()))
     first, _, last = describe("publish to queryable", delays, "seconds")
@@ -245,6 +255,10 @@ def main():
         report("share of the load that was sent", rate / given.workers, least=0.99),
         report("seconds by which the delay grew, first third to last", last - first, most=1),
         report("server's peak MiB", max(sizes), most=1536),
+        *(
+            report(f"seconds that {name} fell behind", seconds, most=MOST_BEHIND_SECONDS)
+            for name, seconds in behind.items()
+        ),
     ]
     if given.workers <= P99_WORKERS:
         met.append(report("publish to queryable, p99 seconds", p99, most=2))

@@ -60,7 +60,8 @@ def weigh(payload: bytes, cost: int) -> int:
     if len(payload) <= _SMALL_BYTES:
         return len(payload) // 2 * cost
     low_bits = np.frombuffer(payload, np.uint8) & 0x7F
-    bound = sum(int(np.count_nonzero(low_bits == tag)) for tag in _list_tag_bits())
+    found = np.empty(len(payload), np.bool_)
+    bound = sum(int(np.count_nonzero(np.equal(low_bits, tag, found))) for tag in _list_tag_bits())
     if bound * cost <= MOST_ITEMS:
         return bound * cost
     most = MOST_ITEMS // cost

@@ -56,7 +56,7 @@ class Store:
     Nothing in this process may open the file by other means: closing it would drop DuckDB's lock.
     """
 
-    def __init__(self, folder: Path, memory_mb: int = 768, forget_missing: bool = False) -> None:
+    def __init__(self, folder: Path, memory_mb: int = 512, forget_missing: bool = False) -> None:
         self.folder = folder
         self._forget_missing = forget_missing
         self._path = folder / FILE_NAME
