@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-# The rules about Stepwatch itself, whose alerts have the job `stepwatch`.
+# The job in the alerts and drops that are about Stepwatch itself, and the rules that watch it.
+OWN_JOB = "stepwatch"
 OWN_RULES = ("rule_failed", "dead_letters")
 
 

@@ -6,7 +6,8 @@ import pytest
 from stepwatch.errors import BadInputError
 from stepwatch.importers.errors import NoStepsError, UnknownFormatError
 from stepwatch.importers.event_file import _checksum
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
+from stepwatch.importers.placement import Labels
 from stepwatch.wire.v1.event_file_pb2 import LoggedEvent
 from tests.support.programs import DATA
 

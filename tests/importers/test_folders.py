@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
 from stepwatch.importers.folders import Selection
+from stepwatch.importers.placement import Labels
 from stepwatch.wire.v1.xplane_pb2 import XSpace
 from tests.support.programs import DATA
 

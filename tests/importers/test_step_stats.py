@@ -6,9 +6,9 @@ import pytest
 from google.protobuf import json_format, text_format
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
 from stepwatch.importers.folders import list_files
-from stepwatch.importers.placement import number_in_name
+from stepwatch.importers.placement import Labels, number_in_name
 from stepwatch.importers.step_stats import parse_step_stats
 from stepwatch.wire.v1.step_stats_pb2 import MemoryStats, RunMetadata, StepStats
 from tests.support.programs import DATA

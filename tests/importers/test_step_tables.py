@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
+from stepwatch.importers.placement import Labels
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN

@@ -4,7 +4,8 @@ from contextlib import suppress
 import pytest
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
+from stepwatch.importers.placement import Labels
 from tests.support.programs import DATA
 
 OPS = """SELECT device, lane, node, op_type, duration_ns // 1000 FROM ops

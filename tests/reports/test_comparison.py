@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from stepwatch.reports.comparison import compare_runs
-from stepwatch.reports.gate import Outcome, Thresholds, check_thresholds
 from stepwatch.reports.noise import Estimate, Verdict, level_noise, t_quantile
 from stepwatch.reports.runs import find_run, side_by_side
+from stepwatch.reports.thresholds import Outcome, Thresholds, check_thresholds
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.store.guard import Limits, run_query
 from stepwatch.wire.envelope import Origin

@@ -50,7 +50,6 @@ def test_curve_keeps_a_spike_of_one_step_on_one_worker(pipeline, query, count):
     [curve] = memory_curves(query, run, points=10)
     assert (curve.steps, curve.peak_bytes) == (count + 300, 900)
     assert sparkline(curve.curve_bytes) == "▁▁▁▁▁█▁▁▁▁"
-    assert memory_curves(query, run, worker="1")[0].peak_bytes == 50
 
 
 def test_unknown_peak_is_a_gap(pipeline, query):

@@ -2,9 +2,9 @@ import pytest
 
 import stepwatch
 from stepwatch.reports.comparison import compare_runs
-from stepwatch.reports.gate import Thresholds, check_thresholds
 from stepwatch.reports.noise import Verdict
 from stepwatch.reports.runs import find_run
+from stepwatch.reports.thresholds import Thresholds, check_thresholds
 from tests.reports.workload import PLANTED_BYTES, Trainer
 
 

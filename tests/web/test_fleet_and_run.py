@@ -13,7 +13,7 @@ from stepwatch.store.retention import Ages, Retention
 from stepwatch.web.dashboard import charts, fleet
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
-from stepwatch.web.health import Ingest
+from stepwatch.web.status import Ingest
 from stepwatch.wire.envelope import Origin
 from tests.support.history import fill_history
 from tests.support.pipeline import START_MICROS, make_step, seal_steps

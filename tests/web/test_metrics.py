@@ -15,9 +15,8 @@ from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import load
-from stepwatch.web.health import Ingest
 from stepwatch.web.metrics import METRICS, StatusCollector
-from stepwatch.web.status import Running, Task, collect_status, find_problems
+from stepwatch.web.status import Ingest, Running, Task, collect_status, find_problems
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import STATUS_FINISHED, STATUS_RUNNING, Memory, Payload

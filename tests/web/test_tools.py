@@ -17,7 +17,7 @@ from stepwatch.store.guard import Limits
 from stepwatch.store.retention import Ages, Retention
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
-from stepwatch.web.health import Ingest
+from stepwatch.web.status import Ingest
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS
 from stepwatch.wire.v1.payload_pb2 import Payload

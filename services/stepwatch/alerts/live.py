@@ -7,7 +7,7 @@ from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import OWN_RULES, AlertSettings, Rules
+from stepwatch.alert_settings import OWN_JOB, OWN_RULES, AlertSettings, Rules
 from stepwatch.alerts.arrivals import Arrivals
 from stepwatch.alerts.episodes import Episodes
 from stepwatch.alerts.findings import Finding, Key
@@ -132,7 +132,7 @@ class LiveAlerts:
 
     def _report_failures(self, episodes: Episodes, now: datetime) -> None:
         failing = {
-            Key("stepwatch", rule, None, None, None, "rule_failed"): reason
+            Key(OWN_JOB, rule, None, None, None, "rule_failed"): reason
             for rule, reason in self._judge.failures.items()
         }
         for key in [k for k in episodes.open if k.rule == "rule_failed" and k not in failing]:

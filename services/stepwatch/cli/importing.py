@@ -13,8 +13,8 @@ from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
 from stepwatch.client.patience import patiently
 from stepwatch.errors import BadInputError, BusyError, UsageError
-from stepwatch.importers.files import Labels
 from stepwatch.importers.folders import Selection
+from stepwatch.importers.placement import Labels
 from stepwatch.settings import load
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport

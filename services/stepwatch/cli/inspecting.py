@@ -137,10 +137,10 @@ def compare(
     """Show what changed from run A to run B, and which ops account for it."""
     from stepwatch.reports.comparison import compare_runs
     from stepwatch.reports.costs import Grouping
-    from stepwatch.reports.gate import Thresholds, check_thresholds
     from stepwatch.reports.layout import comparison_tables
     from stepwatch.reports.noise import Change
     from stepwatch.reports.runs import find_run
+    from stepwatch.reports.thresholds import Thresholds, check_thresholds
 
     with _querying(data, url) as query:
         old, new = find_run(query, a, job), find_run(query, b, job)

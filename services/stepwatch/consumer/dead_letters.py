@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from stepwatch.alert_settings import OWN_JOB
 from stepwatch.errors import BadInputError
 from stepwatch.store.database import Store, append
 from stepwatch.topics.contract import Message, Position, Publisher
@@ -34,10 +35,10 @@ _FIND_OLDEST = """
     CREATE TEMP TABLE oldest AS
     SELECT rowid AS row, topic, partition, position FROM dead_letters
     QUALIFY sum(octet_length(bytes) + 256) OVER (ORDER BY received_at DESC, rowid DESC) > ?"""
-_EVICT = """
+_EVICT = f"""
     INSERT INTO drops
-    SELECT 'stepwatch', 'dead_letters', topic || ':' || partition, now(),
-           format('dead letters over dead_letters_mb, from offset {} to {}',
+    SELECT '{OWN_JOB}', 'dead_letters', topic || ':' || partition, now(),
+           format('dead letters over dead_letters_mb, from offset {{}} to {{}}',
                   min(position), max(position)), count(*)
     FROM oldest GROUP BY topic, partition;
     DELETE FROM dead_letters WHERE rowid IN (SELECT row FROM oldest)"""

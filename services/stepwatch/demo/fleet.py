@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from importlib import resources
 
 from stepwatch.client.http import GatewayPublisher
-from stepwatch.importers.files import Labels, read_file
+from stepwatch.importers.files import read_file
+from stepwatch.importers.placement import Labels
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.phase import parse_phase
 

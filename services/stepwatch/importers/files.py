@@ -11,9 +11,8 @@ from stepwatch.importers.content import as_exported_text, open_content
 from stepwatch.importers.errors import UnknownFormatError
 from stepwatch.importers.json_records import first_names
 from stepwatch.importers.operations import read_operations
-from stepwatch.importers.placement import Placement, number_in_name
+from stepwatch.importers.placement import Labels, Placement, number_in_name
 from stepwatch.importers.step_stats import parse_step_stats
-from stepwatch.importers.step_tables import Labels as Labels
 from stepwatch.importers.step_tables import read_steps
 from stepwatch.importers.table import Table, read_csv_table, read_json_table
 from stepwatch.importers.traces import read_traces, stats_trace

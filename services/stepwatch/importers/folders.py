@@ -8,8 +8,9 @@ from stepwatch.errors import BadInputError
 from stepwatch.importers.chrome_json import is_chrome_trace
 from stepwatch.importers.content import open_content
 from stepwatch.importers.errors import NoStepsError, UnknownFormatError, ViewerTraceError
-from stepwatch.importers.files import Labels, Piece, read_file
+from stepwatch.importers.files import Piece, read_file
 from stepwatch.importers.placement import (
+    Labels,
     folder_of,
     is_named_as_events,
     is_profiler_output,

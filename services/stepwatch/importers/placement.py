@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.step_tables import Labels
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.phase import parse_phase
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Phase
@@ -18,6 +17,16 @@ XPLANE_SUFFIX = ".xplane.pb"
 _RANK = re.compile(r"(?<![a-z])(?:rank|worker)[-_]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 # The year 2001 in seconds. Profilers end their file names with the time.
 _SMALLEST_TIMESTAMP = 10**9
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the user said of the files."""
+
+    job: str
+    run: str | None = None
+    worker: str | None = None
+    phase: Phase | None = None
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from itertools import chain
 from typing import NamedTuple, overload
 
 from stepwatch.errors import BadInputError
-from stepwatch.wire.times import LATEST_MICROS
+from stepwatch.wire.times import LATEST_MICROS, YEAR_2000_MICROS
 from stepwatch.wire.v1.payload_pb2 import LANE_HOST, Lane, Memory, Op
 
 NO_ID = -1
 MAX_NANOS = LATEST_MICROS * 1000
-# From the year 2000. A clock that counts from boot or from the recording's start stays under it.
-_WALL_CLOCK = range(946_684_800 * 10**9, MAX_NANOS)
+# A clock that counts from boot or from the recording's start stays under it.
+_WALL_CLOCK = range(YEAR_2000_MICROS * 1000, MAX_NANOS)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from typing import TypeVar
 
 from stepwatch.errors import BadInputError
 from stepwatch.importers.json_records import keyword
+from stepwatch.importers.placement import Labels
 from stepwatch.importers.table import Table
 from stepwatch.importers.table_numbers import read_numbers, read_whole_numbers
-from stepwatch.importers.table_times import YEAR_2000_MICROS, read_times
+from stepwatch.importers.table_times import read_times
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.phase import parse_phase
-from stepwatch.wire.times import LATEST_MICROS
+from stepwatch.wire.times import LATEST_MICROS, YEAR_2000_MICROS
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase
 
 _Label = TypeVar("_Label")
@@ -27,16 +28,6 @@ _LONGEST_MS = LATEST_MICROS // 10_000
 # A logger may stamp each allocator's row as it writes it.
 _SAME_STEP_MICROS = 10_000_000
 _WHOLE_WITH_POINT = re.compile(r"([0-9]+)\.0")
-
-
-@dataclass(frozen=True)
-class Labels:
-    """What the user said of the files."""
-
-    job: str
-    run: str | None = None
-    worker: str | None = None
-    phase: Phase | None = None
 
 
 @dataclass(slots=True)

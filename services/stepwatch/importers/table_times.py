@@ -7,9 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 from stepwatch.errors import BadInputError
 from stepwatch.importers.table import Table
 from stepwatch.importers.table_numbers import is_missing, is_number, read_numbers
-from stepwatch.wire.times import LATEST_MICROS
-
-YEAR_2000_MICROS = 946_684_800_000_000
+from stepwatch.wire.times import LATEST_MICROS, YEAR_2000_MICROS
 
 _COLUMN = "started_at"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -30,7 +30,7 @@ _CURVES = """
                max(peak_bytes) AS peak_bytes, max(limit_bytes) AS limit_bytes,
                min(started_at) AS first_at, arg_max(method, peak_bytes) AS method
         FROM step_memory
-        WHERE job = $job AND run = $run AND ($worker::VARCHAR IS NULL OR worker = $worker)
+        WHERE job = $job AND run = $run
         GROUP BY ALL
     ), placed AS (
         SELECT *, ntile(greatest(1, least($points, total // $together)))
@@ -95,16 +95,12 @@ class _Peak:
     is_bound: bool
 
 
-def memory_curves(
-    query: Query, run: Run, points: int = 40, worker: str | None = None
-) -> tuple[MemoryCurve, ...]:
+def memory_curves(query: Query, run: Run, points: int = 40) -> tuple[MemoryCurve, ...]:
     """One for each phase and allocator, of at most `points` points."""
     slot_us = _slot_us(query, run, points)
     # A point of fewer steps than there are workers would draw their differences as a sawtooth.
-    together = run.workers if slot_us == 1 and worker is None else 1
-    rows = fetch(
-        query, _CURVES, **run.key, slot_us=slot_us, points=points, worker=worker, together=together
-    )
+    together = run.workers if slot_us == 1 else 1
+    rows = fetch(query, _CURVES, **run.key, slot_us=slot_us, points=points, together=together)
     curves = []
     for (phase, allocator), group in groupby(rows, lambda row: (row["phase"], row["allocator"])):
         series = list(group)

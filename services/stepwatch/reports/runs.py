@@ -24,7 +24,7 @@ _LIST = """
            count(*) OVER () AS matches
     FROM runs
     WHERE ($job::VARCHAR IS NULL OR job = $job) AND ($status::VARCHAR IS NULL OR status = $status)
-    ORDER BY started_at DESC, job, run LIMIT $limit OFFSET $offset"""
+    ORDER BY started_at DESC, job, run LIMIT $limit"""
 
 _EXACT = """
     SELECT job, run, status, started_at, last_seen_at, workers, tags, error
@@ -68,7 +68,7 @@ class Run:
 @dataclass(frozen=True)
 class RunList:
     runs: tuple[Run, ...]
-    # How many runs pass the filters, in the list or not. It is 0 past the last page.
+    # How many runs pass the filters, in the list or not.
     matches: int
 
 
@@ -86,14 +86,10 @@ def side_by_side(
 
 
 def list_runs(
-    query: Query,
-    job: str | None = None,
-    status: str | None = None,
-    limit: int = 50,
-    offset: int = 0,
+    query: Query, job: str | None = None, status: str | None = None, limit: int = 50
 ) -> RunList:
     """The newest first."""
-    rows = fetch(query, _LIST, job=job, status=status, limit=limit, offset=offset)
+    rows = fetch(query, _LIST, job=job, status=status, limit=limit)
     matches = max((row.pop("matches") for row in rows), default=0)
     return RunList(tuple(Run(**row) for row in rows), matches)
 

@@ -2,7 +2,7 @@
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.rollups.latency import Bounds
+from stepwatch.rollups.windows import Bounds
 
 MOST_POINTS = 64
 

@@ -4,11 +4,9 @@ A bucket is 1% wide, and stands for its steps by the longest of them. So a perce
 step's duration, less than 1% above the exact one, and no window reads its steps again.
 """
 
-from datetime import datetime
-
 from duckdb import DuckDBPyConnection
 
-from stepwatch.rollups.windows import COVERED, JOB, MINUTE_ROWS, SERIES
+from stepwatch.rollups.windows import COVERED, JOB, MINUTE_ROWS, SERIES, Bounds
 
 _BUCKET = "floor(ln(ms + 1e-12) / ln(1.01))::INTEGER"
 _MINUTES = MINUTE_ROWS.format(table="internal.all_latency")
@@ -74,8 +72,6 @@ _INSERT_JOBS = f"""
     SELECT * EXCLUDE (number, histogram, peaks), coalesce(peaks, MAP {{}}) AS max_peak_bytes
     FROM figures JOIN windows USING (number) JOIN workers USING (number)
     LEFT JOIN peaks USING (number)"""
-
-Bounds = dict[str, datetime]
 
 
 def insert_series(db: DuckDBPyConnection, bounds: Bounds) -> None:

@@ -85,7 +85,7 @@ def _find_stretches(minutes: list[_Minute], now: datetime | None) -> list[list[_
     return [stretches[index], *sides[0], *sides[1]]
 
 
-def _slices(minutes: list[_Minute]) -> Iterator[latency.Bounds]:
+def _slices(minutes: list[_Minute]) -> Iterator[windows.Bounds]:
     first = size = 0
     for index, (minute, series) in enumerate(minutes):
         size += series
@@ -95,7 +95,7 @@ def _slices(minutes: list[_Minute]) -> Iterator[latency.Bounds]:
             first, size = index + 1, 0
 
 
-def _refresh_slice(db: DuckDBPyConnection, bounds: latency.Bounds) -> None:
+def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
     db.execute(_CLAIM, bounds)
     db.execute(_CLEAR, bounds)
     thaw(db, _TABLES, _REACHED)

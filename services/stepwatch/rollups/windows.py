@@ -3,6 +3,11 @@
 A rollup's `keys` are our own column names. Its 1-minute rows say in which minutes it has steps.
 """
 
+from datetime import datetime
+
+# The ends of a slice's `first` and `last` minutes.
+Bounds = dict[str, datetime]
+
 SERIES = "job, run, worker, phase"
 JOB = "job, phase"
 

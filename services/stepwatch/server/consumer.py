@@ -27,10 +27,9 @@ from stepwatch.topics.transport import Transport
 from stepwatch.web.alerts import alert_routes
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
-from stepwatch.web.health import Ingest
 from stepwatch.web.metrics import StatusCollector
 from stepwatch.web.query import query_routes
-from stepwatch.web.status import Running, Status, collect_status, status_routes
+from stepwatch.web.status import Ingest, Running, Status, collect_status, status_routes
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,8 @@ from importlib import resources
 
 from duckdb import DuckDBPyConnection
 
+from stepwatch.store.archive import quote
+
 _CURRENT = """
     SELECT 'TABLE', table_name, NULL, comment FROM duckdb_tables()
     WHERE schema_name = 'main' AND NOT internal AND NOT temporary
@@ -30,8 +32,7 @@ def apply_comments(db: DuckDBPyConnection) -> None:
             target = f'"{table}"."{column}"'
             wanted = texts.get(table, {}).get(column) or texts["shared"].get(column)
         if wanted is not None and wanted != current:
-            literal = wanted.replace("'", "''")
-            statements.append(f"COMMENT ON {kind} {target} IS '{literal}'")
+            statements.append(f"COMMENT ON {kind} {target} IS {quote(wanted)}")
     if statements:
         with db.cursor() as cursor:
             cursor.execute(";".join(["BEGIN", *statements, "COMMIT"]))

@@ -56,8 +56,6 @@ class _File:
             self._use_wal()
             # An acknowledged message must outlive a power cut.
             self._db.execute("PRAGMA synchronous = FULL")
-            # Some builds write zeros over all that is deleted, just before a trim cuts it off.
-            self._db.execute("PRAGMA secure_delete = FAST")
             self._db.execute(f"PRAGMA journal_size_limit = {_POLL_BYTES}")
         with self._transaction():
             for statement in _TABLES:

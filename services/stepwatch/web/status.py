@@ -1,6 +1,6 @@
 """The one record behind `/metrics` and `stepwatch status`, and what in it counts as wrong."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,11 +10,19 @@ from stepwatch.errors import UnavailableError
 from stepwatch.store.database import Store
 from stepwatch.units import format_seconds
 from stepwatch.web.census import Census, Totals, take_census
-from stepwatch.web.health import Ingest
 
 # deploy/prometheus/rules.yml has the same thresholds.
 _BEHIND_SECONDS = 120
 _OVERDUE_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Ingest:
+    lag_messages: Mapping[str, int]
+    """By topic, as of the last look at the topics."""
+    behind_seconds: float
+    """All that was published before this long ago is stored."""
+    problem: str | None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from stepwatch.wire.v1.step_stats_pb2 import StepStats
 
 # The year 2200. Later times are mistakes of unit, and would overflow as nanoseconds.
 LATEST_MICROS = 7_258_118_400_000_000
+YEAR_2000_MICROS = 946_684_800_000_000
 # The year 2001. A node that starts earlier is unset, or on a clock that counts from boot.
 WALL_CLOCK_MICROS = 1_000_000_000_000_000
 

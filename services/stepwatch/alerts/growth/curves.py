@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, PHASE, Buckets, Floats
+from stepwatch.alerts.findings import Floats
+from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, PHASE, Buckets
 from stepwatch.alerts.growth.teeth import LONGEST_TOOTH_POINTS
 
 LEAST_BYTES = 4 * 2**20

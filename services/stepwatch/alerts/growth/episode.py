@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepwatch.alerts.findings import Floats
 from stepwatch.alerts.growth.curves import least_growth_bytes
-from stepwatch.alerts.growth.finding import LEAST_SPAN_STEPS, Finding
-from stepwatch.alerts.growth.history import HIGH, RENUMBERED, Buckets, Floats, History
+from stepwatch.alerts.growth.history import HIGH, RENUMBERED, Buckets, History
+from stepwatch.alerts.growth.rise import LEAST_SPAN_STEPS, Rise
 from stepwatch.alerts.growth.search import fit_slope
 
 STOPPED_SHARE = 0.1
@@ -24,12 +25,12 @@ class Rate:
 
 
 class Episode:
-    def __init__(self, history: History, finding: Finding, relapses: int = 0) -> None:
-        self._finding = finding
-        self._last_growing = finding.end
-        self.measure = finding.curve.measure
-        rough = finding.stairs or finding.misfit > _ROUGH_MISFIT
-        span = max(finding.span, LEAST_SPAN_STEPS)
+    def __init__(self, history: History, rise: Rise, relapses: int = 0) -> None:
+        self._rise = rise
+        self._last_growing = rise.end
+        self.measure = rise.curve.measure
+        rough = rise.stairs or rise.misfit > _ROUGH_MISFIT
+        span = max(rise.span, LEAST_SPAN_STEPS)
         # Growth that came back after a pause is given longer pauses, so that it cannot flap.
         self._patience_steps = span * (1.5 if rough else 0.9) * 2 ** min(relapses, 4)
         self._onset = self._trace_onset(history)
@@ -43,29 +44,29 @@ class Episode:
 
         Call it at every look: it remembers when it last saw growth.
         """
-        finding = self._finding
+        rise = self._rise
         patience = max(self._patience_steps, (now - self._onset) / 4)
         positions, sizes = self._read(history, now - patience)
-        if now - finding.end < self._patience_steps / 2 or self._is_growing(positions, sizes):
+        if now - rise.end < self._patience_steps / 2 or self._is_growing(positions, sizes):
             self._last_growing = now
             return None
         # A restart hides a leak that goes on after it, until the fall has left the stretch.
         fall = float((np.maximum.accumulate(sizes) - sizes).max())
-        fell = fall > finding.bytes_per_step * finding.span / 2
+        fell = fall > rise.bytes_per_step * rise.span / 2
         if fell and now - self._last_growing < patience * 1.25:
             return None
         return now - patience
 
     def estimate_rate(self, history: History, now: float) -> Rate:
         """The rate over the longest stretch that agrees with the latest one."""
-        finding = self._finding
-        span = finding.span
-        best = Rate(finding.bytes_per_step, finding.rate_error_share, finding.start)
-        if now - finding.end < span / 2:
+        rise = self._rise
+        span = rise.span
+        best = Rate(rise.bytes_per_step, rise.rate_error_share, rise.start)
+        if now - rise.end < span / 2:
             return best
         refitted = False
         while True:
-            since = max(now - span, finding.start)
+            since = max(now - span, rise.start)
             rate = self._fit_rate(history, since)
             if rate is not None:
                 gap = abs(rate.bytes_per_step / best.bytes_per_step - 1)
@@ -73,21 +74,21 @@ class Episode:
                     return best
                 if not refitted or rate.error_share < best.error_share:
                     best, refitted = rate, True
-            if since == finding.start:
+            if since == rise.start:
                 return best
             span *= 2
 
     def measure_grown_bytes(self, now: float, rate: Rate) -> float:
         """Each stretch counts at its own rate, which a spike or a tooth cannot distort."""
         turn = max(rate.since, self._onset)
-        earlier = self._finding.bytes_per_step * (turn - self._onset)
+        earlier = self._rise.bytes_per_step * (turn - self._onset)
         return earlier + rate.bytes_per_step * (now - turn)
 
     def _is_growing(self, positions: Floats, sizes: Floats) -> bool:
         if len(sizes) < 3:
             return True
         slope = fit_slope(positions, sizes)
-        if slope > STOPPED_SHARE * self._finding.bytes_per_step:
+        if slope > STOPPED_SHARE * self._rise.bytes_per_step:
             return True
         straight = _measure_straightness(positions, sizes, slope) >= _STRAIGHT
         grown = slope * float(positions[-1] - positions[0])
@@ -104,27 +105,27 @@ class Episode:
         return Rate(slope, math.sqrt(max(1 - straightness, 0) / 8), since)
 
     def _read(self, history: History, since: float) -> tuple[Floats, Floats]:
-        scale = max(history.find_scale(since), self._finding.scale)
-        curve = self._finding.curve.coarsen(scale - self._finding.scale)
+        scale = max(history.find_scale(since), self._rise.scale)
+        curve = self._rise.curve.coarsen(scale - self._rise.scale)
         positions, sizes = curve.read(history.scales[scale])
         start = int(positions.searchsorted(since))
         return positions[start:], sizes[start:]
 
     def _trace_onset(self, history: History) -> float:
         """Follows the line back from the window in which it was found, to where it is flat."""
-        finding = self._finding
-        positions, sizes = self._read(history, finding.start - 2 * finding.span)
-        inside = positions >= finding.start
+        rise = self._rise
+        positions, sizes = self._read(history, rise.start - 2 * rise.span)
+        inside = positions >= rise.start
         earlier = positions[~inside]
         if not len(earlier) or not inside.any():
-            return finding.start
-        base = (sizes - finding.bytes_per_step * positions)[inside].mean()
-        onsets = np.append(earlier, finding.start)
-        lines = base + finding.bytes_per_step * np.maximum(earlier, onsets[:, None])
+            return rise.start
+        base = (sizes - rise.bytes_per_step * positions)[inside].mean()
+        onsets = np.append(earlier, rise.start)
+        lines = base + rise.bytes_per_step * np.maximum(earlier, onsets[:, None])
         onset = float(onsets[np.abs(lines - sizes[~inside]).sum(axis=1).argmin()])
         # The line through a staircase leaves the floor half an interval before the first stair.
-        if finding.stairs and finding.start - onset < finding.span / finding.stairs:
-            return finding.start
+        if rise.stairs and rise.start - onset < rise.span / rise.stairs:
+            return rise.start
         return onset
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.alerts.findings import Floats
 from stepwatch.alerts.growth.teeth import measure_garbage
-
-Floats = NDArray[np.float64]
 
 MEASURES = ("peak", "held")
 BUCKET_POINTS = 5

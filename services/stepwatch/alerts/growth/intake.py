@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.alerts.growth.history import BUCKET_POINTS, Floats
+from stepwatch.alerts.findings import Floats
+from stepwatch.alerts.growth.history import BUCKET_POINTS
 from stepwatch.alerts.growth.teeth import Phases
 
 BLOCK_POINTS = 2 * BUCKET_POINTS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.alerts.growth.history import Floats
+from stepwatch.alerts.findings import Floats
 
 # What a part has to add, as twice the log of a likelihood ratio. There are many jumps to pick from.
 _COST_OF_LINE, _COST_OF_CACHE, _COST_OF_JUMP = 3.0, 9.0, 11.0

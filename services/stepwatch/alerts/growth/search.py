@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from stepwatch.alerts.findings import Floats
 from stepwatch.alerts.growth.curves import Curve, least_growth_bytes, screen
-from stepwatch.alerts.growth.finding import LEAST_SPAN_STEPS, WARM_UP_STEPS, Finding
 from stepwatch.alerts.growth.history import (
     BUCKET_POINTS,
     HIGH,
@@ -14,10 +14,10 @@ from stepwatch.alerts.growth.history import (
     MERGED,
     TOOTHLESS_SCALE,
     Buckets,
-    Floats,
     History,
 )
 from stepwatch.alerts.growth.review import is_worth_review
+from stepwatch.alerts.growth.rise import LEAST_SPAN_STEPS, WARM_UP_STEPS, Rise
 from stepwatch.alerts.growth.shapes import Fit, fit_shapes
 
 LEAST_AGE_STEPS = 250
@@ -53,18 +53,18 @@ CARRYING_ON_PACE, SLOWING_PACE = 0.5, 1.4
 GENTLE_SHARE_PER_STEP = 7.5e-5
 
 
-def search(history: History, scales: range, began: float, settled: float) -> Finding | None:
+def search(history: History, scales: range, began: float, settled: float) -> Rise | None:
     """The likeliest leak in these scales that starts after position `settled`."""
-    findings = [
-        finding
+    rises = [
+        rise
         for scale in scales
         for curve, window in screen(history.scales[scale])
-        if (finding := _examine(history, scale, curve, window, began)) and finding.start >= settled
+        if (rise := _examine(history, scale, curve, window, began)) and rise.start >= settled
     ]
-    convincing = [finding for finding in findings if finding.ripe and finding.strength >= 1]
+    convincing = [rise for rise in rises if rise.ripe and rise.strength >= 1]
     if convincing:
-        return min(convincing, key=lambda finding: finding.rate_error_share)
-    return max(findings, key=lambda each: (is_worth_review(each), each.strength), default=None)
+        return min(convincing, key=lambda rise: rise.rate_error_share)
+    return max(rises, key=lambda each: (is_worth_review(each), each.strength), default=None)
 
 
 def fit_slope(positions: Floats, sizes: Floats) -> float:
@@ -73,9 +73,7 @@ def fit_slope(positions: Floats, sizes: Floats) -> float:
     return float(centred @ (sizes - sizes[0])) / spread if spread else 0.0
 
 
-def _examine(
-    history: History, scale: int, curve: Curve, window: int, began: float
-) -> Finding | None:
+def _examine(history: History, scale: int, curve: Curve, window: int, began: float) -> Rise | None:
     positions, sizes = curve.read(history.scales[scale])
     if len(sizes) < window:
         return None
@@ -147,7 +145,7 @@ def _examine(
         least_span = max(least_span, DOUBTFUL_TOOTHED_SPAN_STEPS)
     elif strength < HASTY_STRENGTH and not (gentle or fit.stairs):
         least_span = max(least_span, DOUBTFUL_STEEP_SPAN_STEPS)
-    return Finding(
+    return Rise(
         curve=curve,
         scale=scale,
         began=began,

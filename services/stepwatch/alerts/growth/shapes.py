@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.alerts.growth.history import Floats
+from stepwatch.alerts.findings import Floats
 
 # Time constants of a filling cache, as shares of the time since it began to fill.
 _FILL_TIMES = (0.15, 0.3, 0.5, 0.8, 1.2)

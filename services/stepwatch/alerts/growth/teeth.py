@@ -5,9 +5,8 @@ Garbage piles up at a steady pace until it is collected. The points since the la
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from stepwatch.alerts.findings import Floats
 
 # Memory that is freed more seldom than this is a restart's, or has to be judged as a leak would be.
 LONGEST_TOOTH_POINTS = 240

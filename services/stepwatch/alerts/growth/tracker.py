@@ -2,24 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
+from stepwatch.alerts.findings import Floats, State
 from stepwatch.alerts.growth.curves import is_stirring
 from stepwatch.alerts.growth.episode import Episode, measure_level_bytes, measure_seconds_per_step
-from stepwatch.alerts.growth.finding import Finding
-from stepwatch.alerts.growth.history import (
-    BUCKET_POINTS,
-    MEASURES,
-    MERGED,
-    Floats,
-    History,
-    summarise,
-)
+from stepwatch.alerts.growth.history import BUCKET_POINTS, MEASURES, MERGED, History, summarise
 from stepwatch.alerts.growth.intake import BLOCK_POINTS, Intake
 from stepwatch.alerts.growth.review import is_worth_review, review
+from stepwatch.alerts.growth.rise import Rise
 from stepwatch.alerts.growth.search import search
-
-State = Literal["quiet", "pending", "firing"]
 
 PENDING_LOOKS = 10
 ADOPTION_LOOKS = 50
@@ -65,7 +56,7 @@ class GrowthTracker:
         self._history = History()
         self._state: State = "firing" if firing else "quiet"
         self._episode: Episode | None = None
-        self._suspect: Finding | None = None
+        self._suspect: Rise | None = None
         self._looks_left = ADOPTION_LOOKS if firing else 0
         self._settled = -math.inf
         self._relapses = 0
@@ -135,33 +126,33 @@ class GrowthTracker:
         dense = positions[-1] - positions[0] < 2 * BUCKET_POINTS * len(positions)
         return bool(dense) and not any(map(is_stirring, fine))
 
-    def _search(self, scales: range) -> Finding | None:
+    def _search(self, scales: range) -> Rise | None:
         return search(self._history, scales, self._intake.first_position, self._settled)
 
     def _watch(self, scales: range) -> None:
-        finding = self._search(scales)
-        if finding is None:
+        rise = self._search(scales)
+        if rise is None:
             self._looks_left -= 1
             if self._looks_left <= 0:
                 self._state, self._suspect = "quiet", None
-        elif is_worth_review(finding) and (leak := review(self._history, finding)):
+        elif is_worth_review(rise) and (leak := review(self._history, rise)):
             self._open(leak)
         else:
-            self._state, self._suspect = "pending", finding
+            self._state, self._suspect = "pending", rise
             # A coarse scale is searched seldom, and its suspicion has to last until the next time.
-            self._looks_left = max(self._looks_left - 1, PENDING_LOOKS * 2**finding.scale)
+            self._looks_left = max(self._looks_left - 1, PENDING_LOOKS * 2**rise.scale)
 
     def _adopt(self) -> None:
-        finding = self._search(range(len(self._history.scales)))
+        rise = self._search(range(len(self._history.scales)))
         self._looks_left -= 1
-        if finding is not None:
-            self._open(finding)
+        if rise is not None:
+            self._open(rise)
         elif self._looks_left <= 0:
             self._state = "quiet"
 
-    def _open(self, finding: Finding) -> None:
+    def _open(self, rise: Rise) -> None:
         self._state, self._suspect, self._looks_left = "firing", None, 0
-        self._episode = Episode(self._history, finding, self._relapses)
+        self._episode = Episode(self._history, rise, self._relapses)
 
     def _follow(self, episode: Episode, now: float) -> None:
         stop = episode.find_stop(self._history, now)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import OWN_RULES, AlertSettings, matches
+from stepwatch.alert_settings import OWN_JOB, OWN_RULES, AlertSettings, matches
 from stepwatch.alerts.notify.content import describe, link_to
 from stepwatch.alerts.notify.messages import Kind, Message, save_messages
 from stepwatch.alerts.notify.senders import REFRESH_EVERY, receiver_name
@@ -22,14 +22,14 @@ _Key = tuple[str, str, str]
 _FRESH_FOR = timedelta(hours=1)
 
 # Imported history can fire for ever, so what is neither fresh nor followed stays in the database.
-_FIRING = """
+_FIRING = f"""
     SELECT
         job, run, rule,
         list(DISTINCT coalesce(worker, '')) AS workers,
         min(alerts.fired_at) AS fired_at,
         bool_or(
             runs.last_seen_at IS NULL OR runs.last_seen_at >= $fresh_since
-            OR (job = 'stepwatch' AND list_contains($own_rules, rule))
+            OR (job = '{OWN_JOB}' AND list_contains($own_rules, rule))
             OR (rule = 'stalled' AND coalesce(alerts.fired_at >= $fresh_since, false))) AS fresh
     FROM alerts
     LEFT JOIN runs USING (job, run)

@@ -85,7 +85,8 @@ def _post(client: httpx.Client, url: httpx.URL, body: str) -> None:
 
 def _for_alertmanager(message: Message, now: datetime) -> str:
     title, text = in_words(message.body)
-    starts_at = datetime.fromisoformat(json.loads(message.body)["started_at"])
+    content = json.loads(message.body)
+    starts_at = datetime.fromisoformat(content["started_at"])
     ends_at = message.queued_at if message.kind == "resolved" else now + _EXPIRE_AFTER
     alert = {
         "labels": {
@@ -98,15 +99,9 @@ def _for_alertmanager(message: Message, now: datetime) -> str:
         # Alertmanager refuses an end before the start, which a clock set back would give.
         "startsAt": min(starts_at, ends_at).isoformat(),
         "endsAt": ends_at.isoformat(),
+        "generatorURL": content["url"],
     }
-    if link := _link(message):
-        alert["generatorURL"] = link
     return json.dumps([alert])
-
-
-def _link(message: Message) -> str:
-    """Empty for a message that an older version queued."""
-    return str(json.loads(message.body).get("url", ""))
 
 
 def _load_apprise(url: str) -> "Apprise":
@@ -125,8 +120,8 @@ def _send_apprise(services: "Apprise", message: Message) -> None:
 
     title, text = in_words(message.body)
     # Without a declared format, Apprise passes the text on as HTML or Markdown, unescaped.
-    style, link = "text", _link(message)
-    if link and all(service.resolve_format("text") == "markdown" for service in services):
+    style, link = "text", json.loads(message.body)["url"]
+    if all(service.resolve_format("text") == "markdown" for service in services):
         # Apprise would escape the link along with the text, so we escape the text alone.
         style, link = "markdown", f"[Open in Stepwatch]({link})"
         escape = partial(convert_between, "text", style)
@@ -135,5 +130,5 @@ def _send_apprise(services: "Apprise", message: Message) -> None:
             title = escape(title)
     tone = "success" if message.kind == "resolved" else "warning"
     # The link is first, since services with a limit on length cut the end.
-    if not services.notify(f"{link}\n{text}".lstrip(), title, notify_type=tone, body_format=style):
+    if not services.notify(f"{link}\n{text}", title, notify_type=tone, body_format=style):
         raise UnavailableError("Apprise could not deliver it")

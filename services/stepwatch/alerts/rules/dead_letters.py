@@ -4,14 +4,14 @@ from datetime import datetime
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alert_settings import DeadLetterFlood
+from stepwatch.alert_settings import OWN_JOB, DeadLetterFlood
 from stepwatch.alerts.findings import Finding, Key
 
-_KEY = Key("stepwatch", "dead_letters", None, None, None, "dead_letters")
+_KEY = Key(OWN_JOB, "dead_letters", None, None, None, "dead_letters")
 # Those already thrown away count too, or a flood of large messages would hide itself.
-_RECENT = """
+_RECENT = f"""
     SELECT count(*) + (SELECT coalesce(sum(count), 0) FROM drops
-                       WHERE job = 'stepwatch' AND run = 'dead_letters'
+                       WHERE job = '{OWN_JOB}' AND run = 'dead_letters'
                          AND reported_at > $now - INTERVAL 5 MINUTE),
            mode(reason)
     FROM dead_letters WHERE received_at > $now - INTERVAL 5 MINUTE"""

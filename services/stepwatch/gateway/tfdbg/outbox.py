@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.gateway.tfdbg.chunks import OVERHEAD_BYTES, Budget
+from stepwatch.gateway.tfdbg.naming import UNNAMED
 from stepwatch.topics.contract import Publisher
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.debug_pb2 import Debug
@@ -60,7 +61,7 @@ class Outbox:
     def drop(self, origin: Origin, reason: str, count: int = 1) -> None:
         with self._drops_lock:
             if len(self._drops) >= _MOST_DROP_COUNTERS and (origin, reason) not in self._drops:
-                origin = Origin("unnamed", "other")
+                origin = Origin(UNNAMED, "other")
             self._drops[origin, reason] += count
             self.dropped += count
         if time.monotonic() >= self._quiet_until:

@@ -15,7 +15,7 @@ from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, run_query
 from stepwatch.units import format_bytes, format_ms, format_seconds
-from stepwatch.web.health import Ingest
+from stepwatch.web.status import Ingest
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {

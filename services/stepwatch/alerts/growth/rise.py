@@ -9,7 +9,7 @@ LEAST_SPAN_STEPS = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Rise:
     """A rise of one curve, from position `start` to `end`, in a series that `began` earlier.
 
     Its strength is the evidence for a leak over what its context demands. It is ripe once it has
