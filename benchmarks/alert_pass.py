@@ -85,7 +85,11 @@ def main():
         )
     print(f"steady pass: median {statistics.median(steady):.1f} s, slowest {max(steady):.1f} s")
     print(f"saving the state: {saving:.1f} s, {saved_mib:.0f} MiB")
-    restarts = {"state saved at the stop": stopped, "the oldest state": killed, "no state": cold}
+    restarts = {
+        "state saved at the stop": stopped,
+        f"state {SAVE_EVERY_SECONDS} steps old": killed,
+        "no state": cold,
+    }
     for name, passes in restarts.items():
         print(
             f"restart with {name}: first pass {passes[0]:.1f} s, slowest {max(passes):.1f} s, "

@@ -12,7 +12,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from benchmarks.recording import record_steps
+from benchmarks.recording import count_nodes, record_steps
 from benchmarks.targets import report
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.store import archive
@@ -68,10 +68,6 @@ def send_run(pipeline, steps, run, seconds):
             for n, stats in enumerate(steps)
         )
     )
-
-
-def count_nodes(steps):
-    return sum(len(device.node_stats) for step in steps for device in step.dev_stats)
 
 
 def fill_runs(pipeline, steps, copies):

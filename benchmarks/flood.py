@@ -6,10 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from benchmarks.archive import count_nodes
-from benchmarks.fleet import STUCK_SECONDS, describe, running_fleet, watch
-from benchmarks.recording import record_steps
+from benchmarks.fleet_load import STUCK_SECONDS, running_fleet
+from benchmarks.recording import count_nodes, record_steps
 from benchmarks.targets import report
+from benchmarks.watching import describe, watch
 from stepwatch.wire.envelope import Origin, Sealer
 from tests.support.debugging import watch_options
 from tests.support.pipeline import make_step, seal_trace

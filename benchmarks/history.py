@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.fleet import Fleet, fill_past
+from benchmarks.fleet_load import Fleet, fill_past
 from benchmarks.targets import report
 from stepwatch.rollups.refresh import refresh_rollups
 from tests.support.pipeline import Pipeline

@@ -13,14 +13,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks.clickhouse import ClickHouse
-from benchmarks.recording import record_steps
+from benchmarks.recording import as_traces, record_steps
 from benchmarks.targets import report
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.store.database import FILE_NAME
 from stepwatch.store.retention import Ages, Retention
-from stepwatch.wire.times import first_start_micros
-from stepwatch.wire.v1.payload_pb2 import Trace
-from tests.support.pipeline import Pipeline, make_step, seal_trace
+from tests.support.pipeline import Pipeline, seal_trace
 
 ROUNDS = 3
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
@@ -71,11 +69,6 @@ def run_clickhouse(traces, folder):
         clickhouse.ingest()
         cpu = time.process_time() - began
         return add_up(clickhouse.run, 1), cpu, clickhouse.measure_bytes()
-
-
-def as_traces(steps):
-    timed = (make_step(n, started_at_micros=first_start_micros(s)) for n, s in enumerate(steps))
-    return [Trace(step=step, step_stats=s) for step, s in zip(timed, steps, strict=True)]
 
 
 def main():

@@ -13,10 +13,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.archive import STEPS, count_nodes, fill_runs
+from benchmarks.archive import STEPS, fill_runs
 from benchmarks.clickhouse import ClickHouse
-from benchmarks.ingest import as_traces
-from benchmarks.recording import record_steps
+from benchmarks.recording import as_traces, count_nodes, record_steps
 from benchmarks.targets import report
 from stepwatch.store.guard import Limits, run_query
 from stepwatch.web.cookbook import read_cookbook

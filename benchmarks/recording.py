@@ -4,7 +4,10 @@ import os
 
 import numpy as np
 
+from stepwatch.wire.times import first_start_micros
+from stepwatch.wire.v1.payload_pb2 import Trace
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
+from tests.support.pipeline import make_step
 
 
 def record_steps(count):
@@ -32,3 +35,12 @@ def record_steps(count):
             session.run(train, {inputs: batch}, options, metadata)
             steps.append(StepStats.FromString(metadata.step_stats.SerializeToString()))
     return steps
+
+
+def count_nodes(steps):
+    return sum(len(device.node_stats) for step in steps for device in step.dev_stats)
+
+
+def as_traces(steps):
+    timed = (make_step(n, started_at_micros=first_start_micros(s)) for n, s in enumerate(steps))
+    return [Trace(step=step, step_stats=s) for step, s in zip(timed, steps, strict=True)]

@@ -93,6 +93,12 @@ def test_selection_applies_to_every_table_that_is_written(stream):
         export(stream, "bad", ALL, ["internal.workers"])
 
 
+def test_a_period_leaves_no_table_out(stream):
+    assert list(export(stream, "period", Selection(since=START))) == list(
+        export(stream, "all", ALL)
+    )
+
+
 def test_second_export_replaces_only_its_own_files(stream, tmp_path, small_files):
     out = tmp_path / "out"
     assert len(export(stream, str(out), ALL, ["steps", "runs"])["steps"].files) == 3

@@ -8,7 +8,8 @@ from duckdb import DuckDBPyConnection
 _TIMED = """
     SELECT table_name, arg_min(column_name, place) FROM (
         SELECT *, list_position(['window_end', 'pending_at', 'reported_at', 'received_at',
-                                 'created_at', 'started_at'], column_name) AS place
+                                 'noticed_at', 'queued_at', 'created_at', 'started_at'],
+                                column_name) AS place
         FROM duckdb_columns()
         WHERE database_name = current_database() AND schema_name = 'main' AND NOT internal
     ) WHERE place IS NOT NULL GROUP BY table_name"""

@@ -16,7 +16,7 @@ PUBLIC_COLUMNS = """
 # The JVM has no unsigned integers.
 _SIGNED = {"UINTEGER": "BIGINT", "UBIGINT": "DECIMAL(20, 0)"}
 _UNSIGNED = re.compile(rf"\b({'|'.join(_SIGNED)})\b")
-_MOMENTS = ("started_at", "received_at", "reported_at", "queued_at", "created_at")
+_MOMENTS = ("started_at", "received_at", "reported_at", "noticed_at", "queued_at", "created_at")
 # What lasts is exported if any of it is inside the period.
 _SPANS = {
     "runs": ("last_seen_at >= $since", "started_at < $until"),

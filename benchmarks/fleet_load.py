@@ -1,0 +1,147 @@
+"""A fleet's past, written into a store, and its present, sent through a real broker."""
+
+import multiprocessing
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+import psutil
+from confluent_kafka import Producer
+
+from stepwatch.rollups import windows
+from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.wire.envelope import Origin, Sealer
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
+from stepwatch.wire.v1.payload_pb2 import Payload
+from tests.support.broker import Broker
+from tests.support.pipeline import Pipeline
+from tests.support.site import Site
+
+RUN_WORKERS, TICKS = 100, 10
+ALLOCATORS = ("host", "heap", "cuda:0")
+WARM_UP_SECONDS, STUCK_SECONDS = 60, 600
+COUNT_NEW = "SELECT count(*) AS n FROM steps WHERE step >= $past AND job <> 'job'"
+
+# The past is written directly, and then rolled up and judged by the real code.
+ADD_PAST = f"""
+    CREATE OR REPLACE TEMP TABLE new AS
+    SELECT 'job' || w // {RUN_WORKERS} AS job, 'run' AS run, (w % {RUN_WORKERS})::VARCHAR AS worker,
+           'train' AS phase, step, hash(w, step) >> 1 AS step_id,
+           to_timestamp({{start}} + step + w / {{workers}}) AS started_at
+    FROM range({{first}}, {{stop}}) AS steps (step), range({{workers}}) AS workers (w)
+    ORDER BY started_at;
+    INSERT INTO internal.steps BY NAME
+    SELECT *, 900 + step_id % 50000 / 1000 AS duration_ms, false AS traced FROM new;
+    INSERT INTO internal.step_memory BY NAME
+    SELECT *, 2 ** 32 + step_id % 9000000 AS held_bytes, held_bytes + 2 ** 30 AS peak_bytes,
+           2 ** 36 AS limit_bytes, 'counter' AS method
+    FROM (SELECT *, unnest({list(ALLOCATORS)}) AS allocator FROM new);
+    INSERT INTO internal.stale_minutes BY NAME
+    SELECT DISTINCT job, run, worker, phase, internal.minute_end(started_at) AS window_end,
+           true AS has_steps, true AS has_memory FROM new"""
+ADD_WORKERS = """
+    DELETE FROM internal.workers;
+    INSERT INTO internal.workers BY NAME
+    SELECT job, run, worker, to_timestamp({start}) AS started_at,
+           max(new.started_at) AS last_seen_at, last_seen_at AS last_step_at, true AS trains
+    FROM new GROUP BY job, run, worker;
+    INSERT INTO internal.stale_series
+    SELECT job, run, worker, 'train', last_seen_at FROM internal.workers"""
+
+
+def fill_past(pipeline, workers, minutes, end_seconds):
+    sizes = {"start": int(end_seconds) - minutes * 60, "workers": workers}
+    with pipeline.store.cursor() as db:
+        for first in range(0, minutes * 60, 60):
+            db.execute(ADD_PAST.format(first=first, stop=first + 60, **sizes))
+        db.execute(ADD_WORKERS.format(**sizes))
+    # Later windows are built from the past's steps and single minutes, never from its long windows.
+    with patch.object(windows, "FIND", windows.FIND.replace("(1), (5), (60)", "(1)")):
+        refresh_rollups(pipeline.store)
+    pipeline.judge(datetime.fromtimestamp(end_seconds, UTC))
+    pipeline.alerts.save()
+
+
+class Fleet:
+    def __init__(self, workers):
+        self._random = Random(0)
+        names = [(f"job{w // RUN_WORKERS}", "run", str(w % RUN_WORKERS)) for w in range(workers)]
+        self.workers = [(Origin(*name), Sealer(), "\0".join(name).encode()) for name in names]
+        memory = [{"allocator": a, "limit_bytes": 2**36, "method": "counter"} for a in ALLOCATORS]
+        self._payload = Payload(steps=[{"memory": memory}], heartbeat={"status": "STATUS_RUNNING"})
+
+    def seal(self, origin, sealer, number, seconds):
+        [step], noise = self._payload.steps, self._random.getrandbits(62) + 1
+        step.id, step.number, step.duration_nanos = noise, number, 900_000_000 + noise % 50_000_000
+        step.started_at_micros = self._payload.heartbeat.at_micros = int(seconds * 1e6)
+        for memory in step.memory:
+            memory.held_bytes = 2**32 + noise % 9_000_000
+            memory.peak_bytes = memory.held_bytes + 2**30
+        return sealer.seal(origin, TOPIC_STEPS, self._payload)
+
+
+def take_one_step(site, workers, number):
+    """The rules read their saved state at the first new step, which is no part of a steady load."""
+    fleet = Fleet(workers)
+    with closing(site.transport.publisher()) as publisher:
+        steps = [fleet.seal(*worker[:2], number, time.time()) for worker in fleet.workers]
+        return len(publisher.publish(steps))
+
+
+def generate(brokers, topic, workers, first_step, stop, sent):
+    """With librdkafka, so that one process can stand for a fleet and leave the cores to others."""
+    fleet = Fleet(workers)
+    producer = Producer({"bootstrap.servers": brokers, "linger.ms": 20, "enable.idempotence": True})
+    began, tick = time.monotonic(), 0
+    while not stop.wait(max(began + tick / TICKS - time.monotonic(), 0)):
+        for origin, sealer, key in (due := fleet.workers[tick % TICKS :: TICKS]):
+            envelope = fleet.seal(origin, sealer, first_step + tick // TICKS, time.time())
+            producer.produce(topic, envelope.SerializeToString(), key)
+        sent.value += len(due)
+        tick += 1
+        producer.poll(0)
+    assert producer.flush(60) == 0
+
+
+@contextmanager
+def running_fleet(workers, minutes):
+    """Yields the site, the server, the processes by name, and a count of the steps sent.
+
+    On leaving, it checks that each of them was stored once.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    stop, sent, past = spawn.Event(), spawn.Value("q", 0), minutes * 60
+    with tempfile.TemporaryDirectory() as folder:
+        broker = Broker(Path(folder))
+        with closing(Site(Path(folder), broker.address)) as site:
+            with closing(Pipeline(site.data)) as pipeline:
+                fill_past(pipeline, workers, minutes, time.time())
+            broker.start()
+            try:
+                server = site.start("consumer")
+                sent.value = take_one_step(site, workers, past)
+                server.settle()
+                load = (broker.address, f"{site.prefix}.steps", workers, past + 1, stop, sent)
+                generator = spawn.Process(target=generate, args=load, daemon=True)
+                generator.start()
+                time.sleep(WARM_UP_SECONDS)
+                pids = {
+                    "consumer": server.process.pid,
+                    "broker": broker.process.pid,
+                    "generator": generator.pid,
+                }
+                yield site, server, {name: psutil.Process(pid) for name, pid in pids.items()}, sent
+                stop.set()
+                generator.join()
+                deadline = time.monotonic() + STUCK_SECONDS
+                while not server.post("/v1/wait", json={"timeout_seconds": 50}).json()["done"]:
+                    assert time.monotonic() < deadline, "the consumer never caught up"
+                [stored] = server.rows(COUNT_NEW, past=past)
+                assert stored["n"] == sent.value, (stored, sent.value)
+            finally:
+                stop.set()
+                broker.stop()
