@@ -14,7 +14,7 @@ import pytest
 
 from stepwatch.errors import BadInputError
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store import archive, archive_writer, retention
+from stepwatch.store import archive, archive_writer, retention, sorted_parquet
 from stepwatch.store.database import FILE_NAME, Store
 from stepwatch.store.guard import Limits, run_query
 from stepwatch.store.retention import Ages, Retention
@@ -57,7 +57,11 @@ def files_listed(pipeline):
     return {path for (path,) in pipeline.tuples("SELECT path FROM internal.archive_files")}
 
 
-def test_every_table_and_the_cookbook_read_the_same_after_archiving(pipeline):
+@pytest.mark.parametrize("piece_rows", [50, sorted_parquet.PIECE_ROWS])
+def test_every_table_and_the_cookbook_read_the_same_after_archiving(
+    pipeline, monkeypatch, piece_rows
+):
+    monkeypatch.setattr(sorted_parquet, "PIECE_ROWS", piece_rows)
     fill_history(pipeline)
     send_days(pipeline, range(2))
     before = read_everything(pipeline.store), answer_cookbook(pipeline.store)

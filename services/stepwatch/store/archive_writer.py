@@ -9,14 +9,12 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import explain_os_errors
-from stepwatch.store.archive import File, Table, find_folder, quote
+from stepwatch.store.archive import File, Table, find_folder
 from stepwatch.store.database import Store
+from stepwatch.store.sorted_parquet import write_sorted
 
 _READERS_SECONDS = 2
 
-_COPY = """
-    COPY (FROM ({rows}) ORDER BY {table.order}) TO {target}
-    (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 6)"""
 _SPAN = "SELECT min({table.time}), max({table.time}), count(*) FROM ({rows})"
 _UNUSED = "FROM internal.written_files ANTI JOIN internal.archive_files USING (path)"
 
@@ -37,7 +35,7 @@ def write_file(
     target = find_folder(db) / path
     with explain_os_errors("write to the archive"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        db.execute(_COPY.format(table=table, rows=rows, target=quote(target)))
+        write_sorted(db, rows, count, table.order, target, store.folder)
         for written in (target, *target.parents[:4]):
             sync(written)
         return [File(table.name, path, first_at, last_at, count, target.stat().st_size)]

@@ -5,18 +5,17 @@ import json
 import re
 import shutil
 import tarfile
-import tempfile
 import time
 import uuid
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
 from stepwatch.errors import BadInputError, explain_os_errors
 from stepwatch.store import archive
 from stepwatch.store.archive_writer import sync
-from stepwatch.store.database import FILE_NAME, STAGING, Store
+from stepwatch.store.database import FILE_NAME, Store, staging
 
 TAR = "application/x-tar"
 _CHECKSUMS = "checksums.json"
@@ -34,9 +33,9 @@ def stream_backup(store: Store) -> Generator[bytes, None, None]:
     began = datetime.now(UTC)
     with store.transaction() as db:
         db.execute(_HOLD_TOPICS, [began])
-    with explain_os_errors("back up"), store.holding_files(), _staging(store.folder) as staging:
+    with explain_os_errors("back up"), store.holding_files(), staging(store.folder) as staged:
         checksums = {}
-        for name, path in _take_snapshot(store, staging / FILE_NAME).items():
+        for name, path in _take_snapshot(store, staged / FILE_NAME).items():
             digest, size = hashlib.sha256(), path.stat().st_size
             yield _header(name, size)
             with path.open("rb") as file:
@@ -79,21 +78,21 @@ def restore(backup: Path, folder: Path) -> None:
         raise BadInputError(
             f"{folder} already has a store: move {FILE_NAME} away, or use another folder"
         )
-    with explain_os_errors("restore"), _staging(folder) as staging:
-        names = _unpack(backup, staging)
+    with explain_os_errors("restore"), staging(folder) as staged:
+        names = _unpack(backup, staged)
         # Whether this release can open it.
-        with closing(Store(staging)):
+        with closing(Store(staged)):
             pass
         (folder / f"{FILE_NAME}.wal").unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: name == FILE_NAME):
             target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(staging / name, target)
+            shutil.move(staged / name, target)
             sync(target)
             sync(target.parent)
 
 
-def _unpack(backup: Path, staging: Path) -> list[str]:
+def _unpack(backup: Path, staged: Path) -> list[str]:
     found, promised = {}, None
     try:
         with tarfile.open(backup, "r|*") as tar:
@@ -102,7 +101,7 @@ def _unpack(backup: Path, staging: Path) -> list[str]:
                 if source and member.name == _CHECKSUMS:
                     promised = json.load(source)
                 elif source and (member.name == FILE_NAME or _ARCHIVED.fullmatch(member.name)):
-                    target = staging / member.name
+                    target = staged / member.name
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with target.open("w+b") as file:
                         shutil.copyfileobj(source, file, _CHUNK_BYTES)
@@ -119,11 +118,3 @@ def _unpack(backup: Path, staging: Path) -> list[str]:
     if promised != found or FILE_NAME not in found:
         raise BadInputError(f"{backup} is damaged: its files do not match its checksums")
     return list(found)
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """What a crash leaves here goes when the store is next opened."""
-    (folder / STAGING).mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=(folder / STAGING).resolve()) as name:
-        yield Path(name)

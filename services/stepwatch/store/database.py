@@ -2,6 +2,7 @@
 
 import glob
 import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,11 +20,14 @@ from stepwatch.store.migrate import find_pending, migrate, read_migrations
 from stepwatch.store.turns import Turns
 
 FILE_NAME = "stepwatch.duckdb"
-STAGING = "staging"
+_STAGING = "staging"
+# What DuckDB needs for each of its threads. With more threads, large queries run out of memory.
+_THREAD_MB = 128
 
 # The order matters: nothing can be set after the last.
 _LOCK_DOWN = """
     SET GLOBAL allowed_directories = [{folders}];
+    SET GLOBAL threads = least(current_setting('threads'), {most_threads});
     SET GLOBAL TimeZone = 'UTC';
     SET GLOBAL python_enable_replacements = false;
     SET GLOBAL enable_external_access = false;
@@ -50,6 +54,14 @@ def is_conflict(error: UnavailableError) -> bool:
     return isinstance(cause, duckdb.TransactionException) and "conflict" in str(cause).lower()
 
 
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder that SQL may write to. What a crash leaves goes at the next opening."""
+    (folder / _STAGING).mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=(folder / _STAGING).resolve()) as name:
+        yield Path(name)
+
+
 class Store:
     """The caller holds the folder's lock (see `folder.py`).
 
@@ -69,7 +81,7 @@ class Store:
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
-        shutil.rmtree(folder / STAGING, ignore_errors=True)
+        shutil.rmtree(folder / _STAGING, ignore_errors=True)
         self._db: DuckDBPyConnection | None = self._open()
 
     def _open(self) -> DuckDBPyConnection:
@@ -88,8 +100,13 @@ class Store:
                 archive.open_views(db, self._forget_missing)
                 # A scan is checked both by its pattern and by the files that this matches.
                 archived = str(archive.find_folder(db))
-                folders = (archived, glob.escape(archived), (self.folder / STAGING).resolve())
-                db.execute(_LOCK_DOWN.format(folders=", ".join(map(archive.quote, folders))))
+                folders = (archived, glob.escape(archived), (self.folder / _STAGING).resolve())
+                db.execute(
+                    _LOCK_DOWN.format(
+                        folders=", ".join(map(archive.quote, folders)),
+                        most_threads=max(self._memory_mb // _THREAD_MB, 1),
+                    )
+                )
             except BaseException:
                 db.close()
                 raise

@@ -17,7 +17,7 @@ from stepwatch.store.archive import File, Table, quote
 from stepwatch.store.archive_writer import sweep, write_file
 from stepwatch.store.database import Store, is_conflict
 
-# A file is sorted in memory, and every query reads every file's footer.
+# A file is one transaction's work, and every query reads every file's footer.
 FILE_ROWS = 2_000_000
 _ATTEMPTS = 3
 _EPOCH = datetime.fromtimestamp(0, UTC)
