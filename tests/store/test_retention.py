@@ -82,6 +82,15 @@ def test_detail_moves_first_into_files_by_day_that_others_can_read(pipeline):
     ).fetchall() == [(START.date() + timedelta(n), "run", 97) for n in range(4)]
 
 
+def test_planner_no_longer_counts_the_traces_that_have_left(pipeline):
+    send_days(pipeline, range(40))
+    Retention(pipeline.store).run(Ages(4, 100), START + timedelta(days=39.5))
+    for table in ("traces", "devices", "nodes", "node_outputs"):
+        for column in ("trace_id", "started_at"):
+            count = f"SELECT stats({column}).approx_unique::INT FROM internal.{table} LIMIT 1"
+            assert 3 <= pipeline.value(count) <= 5
+
+
 def test_large_day_is_cut_and_small_files_are_merged(pipeline, monkeypatch):
     monkeypatch.setattr(retention, "FILE_ROWS", 40)
     pipeline.send_steps([make_step(n, n) for n in range(100)])

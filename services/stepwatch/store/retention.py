@@ -80,20 +80,25 @@ class Retention:
                         self._commit(partial(deletion.drop_files, tables=group, before=end), group)
             if steps_end > _EPOCH:
                 self._commit(partial(deletion.drop_runs, before=steps_end))
-            if moved["nodes"]:
-                self._forget_kinds()
+            if moved["traces"]:
+                self._forget_traces()
             sweep(self._store)
         return moved
 
     def delete_run(self, job: str, run: str) -> None:
         with self._lock:
             self._commit(partial(deletion.delete_run, store=self._store, job=job, run=run))
-            self._forget_kinds()
+            self._forget_traces()
             sweep(self._store)
 
-    def _forget_kinds(self) -> None:
+    def _forget_traces(self) -> None:
         with self._store.kinds_lock, self._store.transaction() as db:
             kinds.forget_unused(db)
+        # DuckDB's distinct counts never fall by themselves. As they grow, it expects ever fewer
+        # rows from the views' joins, until it keeps all the nodes in a hash table.
+        with self._store.cursor() as db:
+            for table in archive.DETAIL[0]:
+                db.execute(f"ANALYZE internal.{table.name} (trace_id, started_at)")
 
     def _try_move(self, group: Sequence[Table], part: _Slice) -> Counter[str]:
         """A slice that late data keeps changing is left for the next pass."""

@@ -17,13 +17,11 @@ PIECE_ROWS = 125_000
 _SAMPLES_A_PIECE = 200
 
 _COMPACT = "FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 6"
-_FIND_CUTS = """
-    CREATE OR REPLACE TEMP TABLE cuts AS
-    SELECT piece, first(key ORDER BY key) AS key FROM (
-        SELECT key, ntile({pieces}) OVER (ORDER BY key) AS piece
-        FROM (SELECT ({order}) AS key FROM ({rows}) USING SAMPLE {samples} ROWS)
-    ) GROUP BY piece"""
-_IS_FROM_CUT = "({order}) >= (SELECT key FROM temp.cuts WHERE piece = {piece})"
+# A variable is a constant to the planner, so a piece's rows are picked before any wide join.
+_TAKE_SAMPLE = """
+    SET VARIABLE sample = (
+        SELECT list(key ORDER BY key)
+        FROM (SELECT ({order}) AS key FROM ({rows}) USING SAMPLE {size} ROWS))"""
 
 
 def write_sorted(
@@ -34,9 +32,10 @@ def write_sorted(
     if pieces == 1:
         db.execute(f"COPY (FROM ({rows}) ORDER BY {order}) TO {quote(target)} ({_COMPACT})")
         return
-    samples = pieces * _SAMPLES_A_PIECE
-    db.execute(_FIND_CUTS.format(rows=rows, order=order, pieces=pieces, samples=samples))
-    cuts = [_IS_FROM_CUT.format(order=order, piece=n) for n in range(2, pieces + 1)]
+    size = min(pieces * _SAMPLES_A_PIECE, count)
+    db.execute(_TAKE_SAMPLE.format(rows=rows, order=order, size=size))
+    places = [1 + n * size // pieces for n in range(1, pieces)]
+    cuts = [f"({order}) >= getvariable('sample')[{place}]" for place in places]
     names = [f"{n}.parquet" for n in range(pieces)]
     with staging(data_folder) as folder:
         for name, lower, upper in zip(names, ["true", *cuts], [*cuts, "false"], strict=True):
