@@ -21,7 +21,7 @@ from stepwatch.store.guard import Limits, run_query
 from stepwatch.web.cookbook import read_cookbook
 from tests.support.pipeline import Pipeline
 
-ROUNDS = 3
+ROUNDS = 7
 THEIRS = {
     "op_time": """
         SELECT job, run, 'host', op_type, count(), sum(all_end_rel_nanos) / 1e6 AS total_ms

@@ -24,10 +24,12 @@ _STAGING = "staging"
 # What DuckDB needs for each of its threads. With more threads, large queries run out of memory.
 _THREAD_MB = 128
 
-# The order matters: nothing can be set after the last.
+# The order matters: nothing can be set after the last. With `common_subplan`, a query that reads a
+# view of traces twice would first copy all its recent rows into memory.
 _LOCK_DOWN = """
     SET GLOBAL allowed_directories = [{folders}];
     SET GLOBAL threads = least(current_setting('threads'), {most_threads});
+    SET GLOBAL disabled_optimizers = 'common_subplan';
     SET GLOBAL TimeZone = 'UTC';
     SET GLOBAL python_enable_replacements = false;
     SET GLOBAL enable_external_access = false;
