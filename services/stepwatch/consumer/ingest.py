@@ -24,6 +24,8 @@ from stepwatch.wire.v1.envelope_pb2 import Envelope
 BATCH_BYTES = 72 << 20
 # Flattening needs five times as much memory, and is quickest when it can use the same again.
 CHUNK_BYTES = 12 << 20
+# A batch of bare nodes, as from a timeline, has far more rows, so it is written in several goes.
+_WRITE_NODES = 300_000
 _UNOPENED = -1
 
 
@@ -102,7 +104,13 @@ class _Batch:
         return weight
 
     def _write(self, rows: Ints) -> None:
-        if flattened := list(self._flatten(self._cut(rows))):
+        flattened: list[Rows] = []
+        for chunk in self._flatten(self._cut(rows)):
+            flattened.append(chunk)
+            if sum(each.count_nodes() for each in flattened) >= _WRITE_NODES:
+                write_rows(self._db, Rows.join(flattened))
+                flattened.clear()
+        if flattened:
             write_rows(self._db, Rows.join(flattened))
         stored = rows[~np.isin(rows, list(self._reasons))]
         self._received.add(stored)

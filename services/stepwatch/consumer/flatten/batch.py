@@ -30,6 +30,9 @@ class Rows:
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
 
+    def count_nodes(self) -> int:
+        return int(self.traces["internal.nodes"].num_rows) if self.traces else 0
+
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
         """A trace that several parts hold is kept from the first."""
