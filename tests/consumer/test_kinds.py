@@ -67,9 +67,9 @@ def test_later_step_adds_only_kinds_that_are_out_of_reach(pipeline, monkeypatch,
     assert read_step(pipeline, first) == read_step(pipeline, second)
 
 
-@pytest.mark.parametrize("nodes", [1, 100, 1000])
-def test_batch_in_chunks_stores_a_repeated_trace_once(pipeline, monkeypatch, nodes):
-    monkeypatch.setattr("stepwatch.consumer.ingest._WRITE_NODES", nodes)
+@pytest.mark.parametrize("most", [1, 30_000, 1 << 20])
+def test_batch_in_chunks_stores_a_repeated_trace_once(pipeline, monkeypatch, most):
+    monkeypatch.setattr("stepwatch.consumer.ingest._WRITE_BYTES", most)
     monkeypatch.setattr("stepwatch.consumer.ingest.CHUNK_BYTES", 1)
     first, second, bad = make_step(), make_step(), make_step(id=0)
     pipeline.send(*(seal_trace(pipeline.sealer, MLP, s) for s in (first, bad, second, first)))

@@ -24,8 +24,9 @@ from stepwatch.wire.v1.envelope_pb2 import Envelope
 BATCH_BYTES = 72 << 20
 # Flattening needs five times as much memory, and is quickest when it can use the same again.
 CHUNK_BYTES = 12 << 20
-# A batch of bare nodes, as from a timeline, has far more rows, so it is written in several goes.
-_WRITE_NODES = 300_000
+# Of rows. A batch of TensorFlow's steps makes about 50 MiB. One of bare nodes whose names never
+# repeat, as from a timeline, makes several times that, and is written in several goes.
+_WRITE_BYTES = 60 << 20
 _UNOPENED = -1
 
 
@@ -107,7 +108,7 @@ class _Batch:
         flattened: list[Rows] = []
         for chunk in self._flatten(self._cut(rows)):
             flattened.append(chunk)
-            if sum(each.count_nodes() for each in flattened) >= _WRITE_NODES:
+            if sum(each.count_trace_bytes() for each in flattened) >= _WRITE_BYTES:
                 write_rows(self._db, Rows.join(flattened))
                 flattened.clear()
         if flattened:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import duckdb
 import pyarrow as pa
@@ -193,9 +194,12 @@ class Store:
 def append(db: DuckDBPyConnection, table: str, rows: pa.Table) -> None:
     """Insert rows by column name. `table` is one of our own names, never a user's."""
     if rows.num_rows:
-        db.register("appended", rows)
+        # A transaction keeps whatever it registered until it ends, so the rows are only lent.
+        loan = SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__)
+        db.register("appended", loan)
         db.execute(f"INSERT INTO {table} BY NAME FROM appended")
         db.unregister("appended")
+        del loan.__arrow_c_stream__
 
 
 def find_bounds(rows: pa.Table) -> dict[str, object]:

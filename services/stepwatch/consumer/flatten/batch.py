@@ -30,8 +30,8 @@ class Rows:
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
 
-    def count_nodes(self) -> int:
-        return int(self.traces["internal.nodes"].num_rows) if self.traces else 0
+    def count_trace_bytes(self) -> int:
+        return sum(table.nbytes for table in self.traces.values())
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -83,12 +83,18 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
         memory += [memory_rows(traced, keys), peak_rows(tree, keys)]
         tables = trace_tables(tree, keys, ids)
 
+    def own(rows: pa.Table) -> pa.Table:
+        """What is queried is kept until the commit. As a view it would keep every node too."""
+        return rows.take(np.arange(len(rows))) if tables else rows
+
+    if tables:
+        tables["internal.traces"] = own(tables["internal.traces"])
     return Rows(
-        _heartbeats(batch["heartbeat"], origins),
-        pa.concat_tables(steps),
-        pa.concat_tables(memory),
-        operation_rows(Level.of(batch["operations"]), origins),
-        _drops(Level.of(batch["drops"]), origins),
+        own(_heartbeats(batch["heartbeat"], origins)),
+        own(pa.concat_tables(steps)),
+        own(pa.concat_tables(memory)),
+        own(operation_rows(Level.of(batch["operations"]), origins)),
+        own(_drops(Level.of(batch["drops"]), origins)),
         tables,
         debug_tables(batch["debug"], origins),
     )

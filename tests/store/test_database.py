@@ -1,0 +1,17 @@
+import weakref
+
+import numpy as np
+import pyarrow as pa
+
+from stepwatch.store.database import append
+
+
+def test_open_transaction_does_not_keep_appended_rows(pipeline):
+    numbers = np.arange(1000)
+    alive = weakref.ref(numbers)
+    with pipeline.store.transaction() as db:
+        db.execute("CREATE TEMP TABLE numbers (n BIGINT)")
+        append(db, "numbers", pa.table({"n": numbers}))
+        del numbers
+        assert alive() is None
+        assert db.execute("SELECT sum(n) FROM numbers").fetchall() == [(499_500,)]
