@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.growth import RECORDINGS, is_right, judge_growth, read_recordings
 from benchmarks.memory_shapes import LEAKS, PATTERNS, draw_run, make_run
+from stepwatch.alerts.growth.history import History, summarise
 from stepwatch.alerts.growth.tracker import GrowthTracker
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -195,4 +196,19 @@ def test_times_that_stand_still_give_no_rate_per_second():
 def test_state_is_bounded():
     tracker = GrowthTracker()
     tracker.prime(*as_columns(GIB + wobble(1_000_000)))
-    assert len(pickle.dumps(tracker)) < 19 * KIB
+    assert len(pickle.dumps(tracker)) < 8 * KIB
+
+
+def test_packing_a_history_loses_nothing():
+    random, plain, packed = np.random.default_rng(0), History(), History()
+    for buckets in (1, 2, 1, 11, 70, 300, 1, 20_000, 3):
+        new = summarise(random.normal(0, GIB, (6, 5 * buckets)))
+        for history in (plain, packed):
+            history.extend(new)
+            history.pass_on_teeth()
+        packed.pack()
+        for ours, theirs in zip(packed.scales, plain.scales, strict=True):
+            assert ours.garbage == theirs.garbage
+            np.testing.assert_array_equal(ours.times, theirs.times, strict=True)
+            np.testing.assert_array_equal(ours.sizes, theirs.sizes, strict=True)
+        packed.pack()

@@ -7,7 +7,6 @@ import pickle
 import struct
 import sys
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -119,7 +118,7 @@ _REDUCERS: dict[type, Any] = {
     np.ndarray: lambda array: (_array, (array.dtype.str, array.shape, array.tobytes())),
     **dict.fromkeys(np.sctypeDict.values(), lambda n: (_scalar, (n.dtype.str, n.tobytes()))),
 }
-_BUILDERS = {(maker.__module__, maker.__name__): maker for maker in (_array, _scalar, deque)}
+_BUILDERS = {(maker.__module__, maker.__name__): maker for maker in (_array, _scalar)}
 
 
 def _pack(piece: object) -> bytes:

@@ -1,8 +1,10 @@
 """A series of any length in a fixed space: the further back, the coarser."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import zstandard
 from numpy.typing import NDArray
 
 from stepwatch.alerts.findings import Floats
@@ -14,6 +16,7 @@ MERGED = 4
 SCALES = 5
 DEPTH = 72
 TOOTHLESS_SCALE = 2
+_FAST = -1
 # Rows of `Buckets.sizes`. Each of the first three is a pair: the peak, then held memory.
 # `teeth` explains the phase.
 LOW, HIGH, MEAN, PHASE, RENUMBERED = 0, 2, 4, 6, 7
@@ -70,24 +73,52 @@ class Buckets:
 class History:
     """The latest DEPTH buckets at each scale. A bucket is MERGED of those of the scale below."""
 
-    __slots__ = ("count", "scales")
+    __slots__ = ("_garbage", "_packed", "_scales", "count")
 
     def __init__(self) -> None:
-        self.scales: list[Buckets] = []
+        self._scales: list[Buckets] = []
+        self._packed = b""
+        self._garbage: tuple[tuple[float, ...] | None, ...] = ()
         self.count = 0
+
+    @property
+    def scales(self) -> list[Buckets]:
+        if self._packed:
+            self._unpack()
+        return self._scales
+
+    def pack(self) -> None:
+        """Compresses the buckets, without loss, until they are next read."""
+        if self._scales:
+            times = np.concatenate([buckets.times for buckets in self._scales], axis=1)
+            sizes = np.concatenate([buckets.sizes for buckets in self._scales], axis=1)
+            packed = zstandard.compress(_split_bytes(times) + _split_bytes(sizes), _FAST)
+            self._garbage = tuple(buckets.garbage for buckets in self._scales)
+            # zstandard's result holds on to as much memory as its input took.
+            self._packed, self._scales = bytes(memoryview(packed)), []
+
+    def _unpack(self) -> None:
+        lengths = [min(self.count // MERGED**scale, DEPTH) for scale in range(len(self._garbage))]
+        content, total = zstandard.decompress(self._packed), sum(lengths)
+        times = _join_bytes(content, 0, np.empty((2, total)))
+        sizes = _join_bytes(content, times.nbytes, np.empty((8, total), np.float32))
+        start = 0
+        for length, garbage in zip(lengths, self._garbage, strict=True):
+            cut = slice(start, start := start + length)
+            self._scales.append(Buckets(times[:, cut], sizes[:, cut], garbage))
+        self._packed = b""
 
     def extend(self, new: Buckets) -> int:
         """Returns how many scales, from the finest, gained a bucket."""
-        count = self.count
+        scales, count = self.scales, self.count
         self.count += len(new)
         for scale in range(SCALES):
             unmerged = count % MERGED + len(new)
-            if scale == len(self.scales):
-                self.scales.append(new.cut(0, 0))
-            old = self.scales[scale]
-            times = np.concatenate((old.times, new.times), axis=1)
-            sizes = np.concatenate((old.sizes, new.sizes), axis=1)
-            self.scales[scale] = Buckets(times[:, -DEPTH:].copy(), sizes[:, -DEPTH:].copy())
+            if scale == len(scales):
+                scales.append(new.cut(0, 0))
+            times = np.concatenate((scales[scale].times, new.times), axis=1)
+            sizes = np.concatenate((scales[scale].sizes, new.sizes), axis=1)
+            scales[scale] = Buckets(times[:, -DEPTH:], sizes[:, -DEPTH:])
             if unmerged < MERGED:
                 break
             new = Buckets(times, sizes).cut(-unmerged, -(unmerged % MERGED) or None).merge()
@@ -121,6 +152,17 @@ def summarise(points: Floats) -> Buckets:
     sizes[MEAN:RENUMBERED] = means[2:5]
     sizes[RENUMBERED] = grouped[5, :, -1] - grouped[0, :, -1]
     return Buckets(means[:2], sizes)
+
+
+def _split_bytes(numbers: NDArray[np.floating]) -> bytes:
+    """The first byte of every number, then the second, and so on, as most of them never change."""
+    return numbers.reshape(-1, 1).view(np.uint8).tobytes("F")
+
+
+def _join_bytes(content: bytes, offset: int, numbers: NDArray[Any]) -> NDArray[Any]:
+    split = np.frombuffer(content, np.uint8, numbers.nbytes, offset)
+    numbers.reshape(-1, 1).view(np.uint8).T[:] = split.reshape(numbers.itemsize, -1)
+    return numbers
 
 
 def _average(groups: NDArray[np.floating]) -> Floats:

@@ -68,6 +68,7 @@ class GrowthTracker:
         if points is not None:
             self._history.extend(summarise(points))
             self._history.pass_on_teeth()
+            self._history.pack()
 
     def feed(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> list[Look]:
         """Looks at every tenth point, or every eightieth while the series is calm.
@@ -93,6 +94,7 @@ class GrowthTracker:
                 growth = self._describe(now)
                 if changed or growth is not None:
                     looks.append(Look(int(step), at_seconds, self._state, growth))
+        self._history.pack()
         return looks
 
     def count_points_to_look(self) -> tuple[int, int]:

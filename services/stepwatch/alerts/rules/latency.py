@@ -1,6 +1,5 @@
 """`latency_regression` and `straggler`, on the medians of blocks of untraced steps."""
 
-from collections import deque
 from datetime import datetime
 from statistics import median
 from typing import NamedTuple
@@ -88,24 +87,27 @@ class LatencyWatch:
 
     def __init__(self, key: Key, ratio: float, firing: bool, slow_since: float) -> None:
         self._blocks = Blocks()
-        self._usual: deque[float] = deque(maxlen=_USUAL_BLOCKS)
+        self._usual = np.empty(0)
         self._slowness = _Slowness(key, ratio, firing)
         self._slow_since = slow_since
 
     def prime(self, points: Points) -> None:
         blocks = self._blocks.add(points)
-        self._usual.extend(b.median_ms for b in blocks if b.seconds < self._slow_since)
+        self._learn([b.median_ms for b in blocks if b.seconds < self._slow_since])
 
     def feed(self, points: Points) -> list[Finding]:
         findings = []
         for block in self._blocks.add(points):
             if len(self._usual) >= _LEARNING_BLOCKS:
                 # Not the median: a warm-up, or a busy machine's swings, would then look slow.
-                slow_end_ms = sorted(self._usual)[len(self._usual) * 9 // 10]
+                slow_end_ms = np.sort(self._usual).item(len(self._usual) * 9 // 10)
                 findings += self._slowness.judge(block, slow_end_ms, "before")
             if self._slowness.state == "quiet" or len(self._usual) < _LEARNING_BLOCKS:
-                self._usual.append(block.median_ms)
+                self._learn([block.median_ms])
         return findings
+
+    def _learn(self, medians_ms: list[float]) -> None:
+        self._usual = np.concatenate((self._usual, medians_ms))[-_USUAL_BLOCKS:].copy()
 
     def measure_slack(self) -> Slack:
         return self._blocks.measure_slack()
