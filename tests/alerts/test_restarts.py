@@ -188,7 +188,7 @@ def test_failed_save_keeps_the_earlier_file(tmp_path, caplog):
 
 
 def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monkeypatch):
-    monkeypatch.setattr(arrivals, "_SERIES_AT_ONCE", 1)
+    monkeypatch.setattr(arrivals, "_ADOPTED_AT_ONCE", 1)
     slow_clock = itertools.count(0, 5).__next__
     pipeline.alerts = LiveAlerts(pipeline.store, AlertSettings(), slow_clock)
     feed(pipeline, range(5), workers="9")
@@ -203,3 +203,13 @@ def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monke
     pipeline.judge(at(10))
     assert pipeline.value(MARKED) == 0
     assert pipeline.tuples(EPISODES) == [("memory_limit", w, "firing", 5, None) for w in "89"]
+
+
+def test_one_pass_judges_every_batch_of_followed_series(pipeline, monkeypatch):
+    monkeypatch.setattr(arrivals, "_FOLLOWED_AT_ONCE", 2)
+    feed(pipeline, range(5), workers="01234")
+    with monkeypatch.context() as unjudged:
+        unjudged.setattr(pipeline, "judge", lambda _: None)
+        feed(pipeline, range(5, 10), lambda *_: 2800 * MIB, workers="01234")
+    assert pipeline.alerts.run_pass(at(10)) == 0
+    assert pipeline.tuples(EPISODES) == [("memory_limit", w, "firing", 5, None) for w in "01234"]

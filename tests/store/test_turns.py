@@ -24,3 +24,10 @@ def test_work_goes_on_beside_a_turn_that_never_ends():
     with turns.first():
         # A wait before each would outlast the test's time limit.
         assert list(turns.between(range(100_000))) == list(range(100_000))
+
+
+def test_work_need_not_wait_for_the_rest_of_a_turn_that_ended_early():
+    turns = Turns(patience_seconds=3600)
+    with turns.first():
+        turns.end()
+        assert list(turns.between("ab")) == ["a", "b"]

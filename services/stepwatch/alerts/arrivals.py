@@ -19,7 +19,8 @@ _HISTORY_MICROS = 7 * 86_400_000_000
 _IDLE_SECONDS = 3600
 # How long after its start a step may be stored, and still be replayed exactly after a crash.
 _LAG_SECONDS = 600
-_SERIES_AT_ONCE = 500
+_FOLLOWED_AT_ONCE = 2_500
+_ADOPTED_AT_ONCE = 500
 _POINTS_AT_ONCE = 2_000_000
 
 _STALE = """
@@ -71,17 +72,19 @@ class Arrivals:
             self._restore()
         self._unsaved = True
         db.execute("DELETE FROM internal.stale_series")
-        followed: dict[Series, int] = {}
+        followed: list[tuple[Series, int]] = []
         others, seconds = [], now.timestamp()
         for *names, first_new, began, latest in stale:
             series = Series(*names)
             self._touched[series] = seconds
             if self._judge.follows(series) and series not in self._behind:
-                followed[series] = first_new
+                followed.append((series, first_new))
             else:
                 others.append(self._plan(series, first_new, began, latest))
-        for series, allocator, points in read_points(db, list(followed.items())):
-            yield series, allocator, points, followed[series] / 1e6
+        for start in range(0, len(followed), _FOLLOWED_AT_ONCE):
+            firsts = dict(batch := followed[start : start + _FOLLOWED_AT_ONCE])
+            for series, allocator, points in read_points(db, batch):
+                yield series, allocator, points, firsts[series] / 1e6
         queue = deque(sorted(others, key=lambda item: item.series not in self._behind))
         left: list[_Waiting] = []
         while queue:
@@ -140,7 +143,7 @@ class Arrivals:
         """Sized by its points, as a week of one series can outweigh an hour of hundreds."""
         batch = [queue.popleft()]
         room_seconds = _POINTS_AT_ONCE / self._points_per_second - batch[0].span_seconds
-        while queue and len(batch) < _SERIES_AT_ONCE and queue[0].span_seconds <= room_seconds:
+        while queue and len(batch) < _ADOPTED_AT_ONCE and queue[0].span_seconds <= room_seconds:
             room_seconds -= queue[0].span_seconds
             batch.append(queue.popleft())
         return batch

@@ -219,6 +219,9 @@ class Consumer:
             count = ingest(db, messages, datetime.now(UTC))
             reached = {position.partition: position.offset + 1 for position, _ in messages[:count]}
             offsets.save(db, reached, self._extents)
+            if count == len(messages):
+                # The rules can run beside the commit.
+                self._store.turns.end()
         with self._progress:
             self._offsets.update(reached)
             self._note_progress()

@@ -27,7 +27,11 @@ class Turns:
         try:
             yield
         finally:
-            self._free.set()
+            self.end()
+
+    def end(self) -> None:
+        """Called early, before a long call that needs no interpreter."""
+        self._free.set()
 
     def between(self, items: Iterable[T]) -> Iterator[T]:
         """Waits before an item for a turn to end, then goes on for half as long regardless."""
