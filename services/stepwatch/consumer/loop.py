@@ -150,7 +150,9 @@ class Consumer:
         began, self._is_flowing = time.monotonic(), len(messages) >= _FLOWING_MESSAGES
         while messages:
             messages = messages[self._commit(messages) :]
-        self._busy_seconds = time.monotonic() - began
+        # One slow commit is a checkpoint, not load. A pause to match would double its delay.
+        most_seconds = 2 * max(self._busy_seconds, _COMMIT_SECONDS)
+        self._busy_seconds = min(time.monotonic() - began, most_seconds)
         self._pass_holes()
         self._reader.mirror(self._offsets)
 
