@@ -212,3 +212,41 @@ def test_packing_a_history_loses_nothing():
             np.testing.assert_array_equal(ours.times, theirs.times, strict=True)
             np.testing.assert_array_equal(ours.sizes, theirs.sizes, strict=True)
         packed.pack()
+
+
+def draw_fleet(length):
+    """Every pattern and leak, a flat series and a sparse one. Some have gaps, and some restart."""
+    random = np.random.default_rng(0)
+    runs = [make_run(random, None, [pattern]) for pattern in PATTERNS]
+    runs += [make_run(random, leak, []) for leak in LEAKS]
+    fleet = [np.array(run.columns)[:, :length] for run in runs]
+    for columns in fleet[::3]:
+        columns[random.random(columns.shape) < 0.02] = np.nan
+    fleet[1][0] %= 700
+    flat = np.full(length, float(GIB))
+    slow = flat + wobble(length) + 12 * KIB * STEPS[:length]
+    thinning = STEPS[:length] + 9 * np.maximum(STEPS[:length] - 900, 0)
+    return [
+        *fleet,
+        *map(np.array, (as_columns(flat), as_columns(slow), as_columns(flat, thinning))),
+    ]
+
+
+@pytest.mark.parametrize("cut", [10, 37, 170, 500])
+def test_series_that_rest_together_are_judged_as_each_is_alone(cut, monkeypatch):
+    fleet, stacked, stack = draw_fleet(2000), [], History.stack
+    monkeypatch.setattr(History, "stack", lambda alike: stacked.append(len(alike)) or stack(alike))
+    together, alone = ([GrowthTracker() for _ in fleet] for _ in range(2))
+    states = set()
+    for start in range(0, 2000, cut):
+        pieces = [columns[:, start : start + cut] for columns in fleet]
+        for tracker, piece in zip(together, pieces, strict=True):
+            tracker.hold(*piece)
+        GrowthTracker.rest_together(together)
+        for ours, theirs, piece in zip(together, alone, pieces, strict=True):
+            looks = ours.judge()
+            assert looks == theirs.feed(*piece)
+            assert ours.count_points_to_look() == theirs.count_points_to_look()
+            states |= {look.state for look in looks}
+    assert states == {"quiet", "pending", "firing"}
+    assert max(stacked) > len(fleet) / 3

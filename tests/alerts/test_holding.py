@@ -57,7 +57,7 @@ def test_hurried_pass_puts_off_only_the_looks_at_calm_memory(pipeline, troubled)
 
 @pytest.mark.parametrize(("is_hurried", "sizes"), [(False, {80}), (True, {160})])
 def test_calm_memory_is_fed_seldom(pipeline, monkeypatch, is_hurried, sizes):
-    fed, feed = [], GrowthTracker.feed
-    monkeypatch.setattr(GrowthTracker, "feed", lambda t, *c: fed.append(len(c[0])) or feed(t, *c))
+    fed, hold = [], GrowthTracker.hold
+    monkeypatch.setattr(GrowthTracker, "hold", lambda t, *c: fed.append(len(c[0])) or hold(t, *c))
     assert judge_by_tens(pipeline, np.full(len(STEPS), float(GIB)), is_hurried) == []
     assert set(fed[-10:]) == sizes

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stepwatch.wire.times import LATEST_MICROS
 
+Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 State = Literal["quiet", "pending", "firing"]
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # A cause takes several queries. When a whole fleet leaks, the rest get theirs in later passes.
 _CAUSES_AT_ONCE = 50
 _SERIES_IN_A_PIECE = 100
+_FED_AT_ONCE = 200
 
 Arrival = tuple[Series, str | None, Points, float]
 
@@ -111,28 +112,51 @@ class Judge:
         """Each arrival ends with the time before which an earlier process judged its points."""
         findings: list[Finding] = []
         blocks: list[tuple[Block, Key]] = []
-        for series, allocator, arrived, judged_until in arrivals:
-            followed = self._followed.setdefault(series, {}).get(allocator)
-            if followed is None:
-                history = arrived.cut(0, int(arrived.seconds.searchsorted(judged_until)))
-                followed = self._follow(db, episodes, series, allocator, history)
-                self._followed[series][allocator] = followed
-            if (points := followed.take(arrived, is_hurried())) is None:
-                continue
-            for rule, watch in followed.watches.items():
-                # Not `guarded`, which costs as much as most of these calls.
-                try:
-                    findings += watch.feed(points)
-                except Exception as error:
-                    self._note_failure(rule, error)
-            for block in followed.blocks.add(points) if followed.blocks else ():
-                blocks.append((block, Key(*series, None, "straggler")))
+        for due in self._gather(db, episodes, arrivals, is_hurried):
+            growing = [
+                (watch, points)
+                for followed, (_, points) in due.items()
+                if isinstance(watch := followed.watches.get("memory_growth"), GrowthWatch)
+            ]
+            with self.guarded("memory_growth"):
+                GrowthWatch.preview(growing)
+            for followed, (series, points) in due.items():
+                for rule, watch in followed.watches.items():
+                    # Not `guarded`, which costs as much as most of these calls.
+                    try:
+                        findings += watch.feed(points)
+                    except Exception as error:
+                        self._note_failure(rule, error)
+                for block in followed.blocks.add(points) if followed.blocks else ():
+                    blocks.append((block, Key(*series, None, "straggler")))
         with self.guarded("straggler"):
             for block, key in sorted(blocks, key=lambda item: (item[0].seconds, item[1].worker)):
                 alert = episodes.open.get(key)
                 fired = alert.fired_at if alert else None
                 findings += self._peers_of(key).judge(key, block, fired)
         return findings
+
+    def _gather(
+        self,
+        db: DuckDBPyConnection,
+        episodes: Episodes,
+        arrivals: Iterable[Arrival],
+        is_hurried: Callable[[], bool],
+    ) -> Iterator[dict[Followed, tuple[Series, Points]]]:
+        """The points that rules must see now, in batches. Each is fed before the next is made."""
+        due: dict[Followed, tuple[Series, Points]] = {}
+        for series, allocator, arrived, judged_until in arrivals:
+            followed = self._followed.setdefault(series, {}).get(allocator)
+            if followed is None:
+                history = arrived.cut(0, int(arrived.seconds.searchsorted(judged_until)))
+                followed = self._follow(db, episodes, series, allocator, history)
+                self._followed[series][allocator] = followed
+            if followed in due or len(due) >= _FED_AT_ONCE:
+                yield due
+                due = {}
+            if (points := followed.take(arrived, is_hurried())) is not None:
+                due[followed] = series, points
+        yield due
 
     def record(self, db: DuckDBPyConnection, episodes: Episodes, findings: list[Finding]) -> None:
         """In time order, so that each explanation knows only what had happened by then."""

@@ -7,8 +7,9 @@ plain noise is best averaged. No one curve suits all, so each is tried.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stepwatch.alerts.findings import Floats
+from stepwatch.alerts.findings import Bools, Floats
 from stepwatch.alerts.growth.history import DEPTH, HIGH, LOW, MEAN, MERGED, PHASE, Buckets
 from stepwatch.alerts.growth.teeth import LONGEST_TOOTH_POINTS
 
@@ -16,7 +17,6 @@ LEAST_BYTES = 4 * 2**20
 LEAST_SHARE = 0.0025
 # The share of a window's variance that a line explains. Three noisy stairs come to about this.
 LEAST_STRAIGHTNESS = 0.68
-STIRRING_STRAIGHTNESS = 0.45
 WINDOWS = (12, 16, 20, 25, 31, 38, 46, 55, 64)
 
 
@@ -77,48 +77,64 @@ def least_growth_bytes(size_bytes: float, misfit: float = 0) -> float:
     return max(LEAST_BYTES * min(1 + 40 * misfit, 4), LEAST_SHARE * size_bytes)
 
 
-def is_stirring(buckets: Buckets) -> bool:
-    """Whether some curve may pass the screen soon."""
-    return bool(screen(buckets, STIRRING_STRAIGHTNESS))
-
-
 def screen(buckets: Buckets, least: float = LEAST_STRAIGHTNESS) -> list[tuple[Curve, int]]:
     """For each window over which some curve rises enough and nearly straight, the best curve."""
-    count = len(buckets)
-    if count < WINDOWS[0]:
-        return []
     sizes = buckets.sizes
-    ceilings = sizes[HIGH:MEAN].max(axis=1).tolist()
-    floors = sizes[LOW:HIGH].min(axis=1).tolist()
-    if all(top - low < least_growth_bytes(low) for top, low in zip(ceilings, floors, strict=True)):
+    if len(buckets) < WINDOWS[0] or not _has_room_to_rise(sizes):
         return []
-
-    curves = np.zeros((len(_CURVES), DEPTH))
-    curves[:2, -count:] = sizes[MEAN:PHASE]
     if sizes[PHASE].min() < LONGEST_TOOTH_POINTS:
-        curves[:2, -count:] = [buckets.read_means(measure) for measure in (0, 1)]
-    curves[2:6, -count:] = sizes[LOW:MEAN]
-    for row, reach in ((2, 1), (6, 2), (10, 4)):
-        for extreme, pair in ((np.minimum, row), (np.maximum, row + 2)):
-            narrow = curves[pair : pair + 2]
-            extreme(narrow[:, reach:], narrow[:, :-reach], out=curves[pair + 4 : pair + 6, reach:])
-    latest = curves[:, -1:].copy()
-    curves -= latest
-    trend = curves @ _TREND
-    rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
-    rising &= _USABLE[count]
-    if not rising.any():
-        return []
-    spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS
-    straightness = rising * trend * trend / (spread + 1)
+        curves = _draw(sizes, np.array([buckets.read_means(measure) for measure in (0, 1)]))
+    else:
+        curves = _draw(sizes, sizes[MEAN:PHASE])
+    straightness, spread = _measure_straightness(curves, len(buckets))
     if straightness.max() < least:
         return []
     # The cleanest curve is chosen, not the straightest, which may only hide its bend in noise.
     # An envelope is smooth by construction, so it has to be clearly cleaner.
-    noise = 1.001 - straightness - (curves @ _BEND) ** 2 / (spread + 1)
+    noise = 1.001 - straightness - ((curves - curves[:, -1:]) @ _BEND) ** 2 / (spread + 1)
     doubt = np.where(straightness >= least, noise * _WIDTHS, np.inf)
     return [
         (_CURVES[row], WINDOWS[column])
         for column, row in enumerate(doubt.argmin(axis=0).tolist())
         if doubt[row, column] < np.inf
     ]
+
+
+def screen_together(stacked: Buckets, least: float) -> Bools:
+    """In which of several series without teeth `screen` would find something."""
+    passing = _has_room_to_rise(stacked.sizes) & (len(stacked) >= WINDOWS[0])
+    if passing.any():
+        sizes = stacked.sizes[:, passing]
+        curves = _draw(sizes, sizes[MEAN:PHASE]).swapaxes(0, 1)
+        passing[passing] = _measure_straightness(curves, len(stacked))[0].max(axis=(1, 2)) >= least
+    return passing
+
+
+def _has_room_to_rise(sizes: NDArray[np.float32]) -> Bools:
+    floors = sizes[LOW:HIGH].min(axis=-1).astype(np.float64)
+    room = sizes[HIGH:MEAN].max(axis=-1) - floors
+    has_room: Bools = np.logical_or(*(room >= np.maximum(LEAST_BYTES, LEAST_SHARE * floors)))
+    return has_room
+
+
+def _draw(sizes: NDArray[np.float32], means: NDArray[np.floating]) -> Floats:
+    """A row for each of `_CURVES`, which ends with the latest bucket."""
+    count = sizes.shape[-1]
+    curves = np.zeros((len(_CURVES), *sizes.shape[1:-1], DEPTH))
+    curves[:2, ..., -count:] = means
+    curves[2:6, ..., -count:] = sizes[LOW:MEAN]
+    for row, reach in ((2, 1), (6, 2), (10, 4)):
+        for extreme, pair in ((np.minimum, row), (np.maximum, row + 2)):
+            narrow, wide = curves[pair : pair + 2], curves[pair + 4 : pair + 6]
+            extreme(narrow[..., reach:], narrow[..., :-reach], out=wide[..., reach:])
+    return curves
+
+
+def _measure_straightness(curves: Floats, count: int) -> tuple[Floats, Floats]:
+    """By curve and window, with the spread. It is 0 for one that does not rise enough."""
+    latest = curves[..., -1:]
+    curves = curves - latest
+    trend = curves @ _TREND
+    rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
+    spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS
+    return (rising & _USABLE[count]) * trend * trend / (spread + 1), spread

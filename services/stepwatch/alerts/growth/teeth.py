@@ -4,15 +4,19 @@ Garbage piles up at a steady pace until it is collected. The points since the la
 *phase*, therefore say how much of its size is garbage, whether or not drops come regularly.
 """
 
-import numpy as np
+from collections.abc import Sequence
 
-from stepwatch.alerts.findings import Floats
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.alerts.findings import Bools, Floats
 
 # Memory that is freed more seldom than this is a restart's, or has to be judged as a leak would be.
 LONGEST_TOOTH_POINTS = 240
 # A drop ends below this many earlier points. The end of a spike does not.
 _LOOK_BACK_POINTS = 11
 _DROP_OVER_USUAL_MOVE = 5
+_LEAST_DROP_SHARE = 0.005
 
 
 class Phases:
@@ -22,35 +26,49 @@ class Phases:
         self._recent: Floats | None = None
         self._since_drop = self._since_tooth = 0
 
-    def count(self, blocks: Floats) -> Floats:
-        """Takes sizes with a block of points in each row, and returns the phase of each point."""
-        if self._recent is None:
-            self._recent = np.full(_LOOK_BACK_POINTS, blocks[0, 0])
-        sizes = np.concatenate((self._recent, blocks.ravel()))
-        self._recent = sizes[-_LOOK_BACK_POINTS:].copy()
-        falls = (sizes[_LOOK_BACK_POINTS - 1 : -1] - blocks.ravel()).reshape(blocks.shape)
-        usual = np.sort(np.abs(falls))[:, blocks.shape[1] // 2, None]
-        drops = [
-            at
-            for at in np.flatnonzero(falls > _DROP_OVER_USUAL_MOVE * usual).tolist()
-            if _is_drop(sizes[at : at + _LOOK_BACK_POINTS + 1])
-        ]
-        phases = np.arange(float(blocks.size)) + self._since_tooth
-        last = -self._since_drop
-        for at in drops:
-            if at - last <= LONGEST_TOOTH_POINTS:
-                phases[at : at + LONGEST_TOOTH_POINTS] = np.arange(
-                    min(LONGEST_TOOTH_POINTS, blocks.size - at)
-                )
-            last = at
+    @staticmethod
+    def count(series: Sequence["Phases"], new: Floats, block_points: int) -> Floats:
+        """Takes a row of sizes for each series, in whole blocks. Returns each point's phase."""
+        length = new.shape[1]
+        sizes = np.empty((len(series), _LOOK_BACK_POINTS + length))
+        sizes[:, _LOOK_BACK_POINTS:] = new
+        for each, row in zip(series, sizes, strict=True):
+            known = each._recent is not None
+            row[:_LOOK_BACK_POINTS] = each._recent if known else row[_LOOK_BACK_POINTS]
+            each._recent = row[length:].copy()
+        phases: Floats = np.arange(float(length)) + [[each._since_tooth] for each in series]
+        for row, at in _find_drops(sizes, block_points):
+            if at + series[row]._since_drop <= LONGEST_TOOTH_POINTS:
+                tooth = phases[row, at : at + LONGEST_TOOTH_POINTS]
+                tooth[:] = np.arange(len(tooth))
+            series[row]._since_drop = -at
         np.minimum(phases, LONGEST_TOOTH_POINTS, out=phases)
-        self._since_drop, self._since_tooth = blocks.size - last, int(phases[-1]) + 1
+        for each, last in zip(series, phases[:, -1].tolist(), strict=True):
+            each._since_drop, each._since_tooth = each._since_drop + length, int(last) + 1
         return phases
 
 
-def _is_drop(sizes: Floats) -> bool:
-    fall = sizes[-2] - sizes[-1]
-    return bool(fall > 0.005 * sizes[-1] and sizes[:-1].min() - sizes[-1] > 0.3 * fall)
+def _find_drops(sizes: Floats, block_points: int) -> list[list[int]]:
+    """The row of each, and its place among the new points, in order."""
+    new = sizes[:, _LOOK_BACK_POINTS:]
+    falls = sizes[:, _LOOK_BACK_POINTS - 1 : -1] - new
+    is_drop = falls > _LEAST_DROP_SHARE * new
+    if not is_drop.any():
+        return []
+    usual = np.sort(np.abs(falls).reshape(-1, block_points))[:, block_points // 2]
+    is_drop &= falls > _DROP_OVER_USUAL_MOVE * usual.repeat(block_points).reshape(falls.shape)
+    rows, places = is_drop.nonzero()
+    floors = sizes[rows[:, None], places[:, None] + np.arange(_LOOK_BACK_POINTS)].min(axis=1)
+    drops: list[list[int]] = np.argwhere(is_drop)[
+        floors - new[is_drop] > 0.3 * falls[is_drop]
+    ].tolist()
+    return drops
+
+
+def may_have_teeth(phases: NDArray[np.float32]) -> Bools:
+    """For each row. Where this is false, `measure_garbage` is 0."""
+    found: Bools = np.logical_or.reduce(phases[:, 2:] < phases[:, :-2], axis=1)
+    return found
 
 
 def measure_garbage(sizes: Floats, phases: Floats) -> float:

@@ -1,10 +1,12 @@
 """One series' state: quiet, pending or firing."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwatch.alerts.findings import Floats, State
-from stepwatch.alerts.growth.curves import is_stirring
+from stepwatch.alerts.growth.calm import RESTING_SCALES, find_doubtful, is_calm
 from stepwatch.alerts.growth.episode import Episode, measure_level_bytes, measure_seconds_per_step
 from stepwatch.alerts.growth.history import BUCKET_POINTS, MEASURES, MERGED, History, summarise
 from stepwatch.alerts.growth.intake import BLOCK_POINTS, Intake
@@ -14,9 +16,10 @@ from stepwatch.alerts.growth.search import search
 
 PENDING_LOOKS = 10
 ADOPTION_LOOKS = 50
-# A calm series is looked at only when the next scale after these gains a bucket.
-_RESTING_SCALES = 2
-_REST_BLOCKS = int(MERGED**_RESTING_SCALES) * BUCKET_POINTS // BLOCK_POINTS
+_REST_BLOCKS = int(MERGED**RESTING_SCALES) * BUCKET_POINTS // BLOCK_POINTS
+# Fewer series are quicker one by one.
+_LEAST_TOGETHER = 3
+_MOST_LOOKS_TOGETHER = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Look:
 class GrowthTracker:
     """Judges one series from its past alone, in bounded space.
 
-    Both methods take equal-length arrays in time order, in which NaN is unknown.
+    Its methods take equal-length arrays in time order, in which NaN is unknown.
     """
 
     def __init__(self, firing: bool = False) -> None:
@@ -61,12 +64,13 @@ class GrowthTracker:
         self._settled = -math.inf
         self._relapses = 0
         self._resting = False
+        self._looks: tuple[Look, ...] = ()
 
     def prime(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> None:
         """Takes in old history, and judges nothing."""
-        points = self._intake.take((steps, seconds, peaks, helds))
-        if points is not None:
-            self._history.extend(summarise(points))
+        self.hold(steps, seconds, peaks, helds)
+        if self._intake.count_waiting() >= BLOCK_POINTS:
+            self._history.extend(summarise(self._intake.draw()))
             self._history.pass_on_teeth()
             self._history.pack()
 
@@ -76,43 +80,91 @@ class GrowthTracker:
         The changes of state do not depend on how calls are cut. Returns each change, and the
         call's last look too if there is growth to describe.
         """
-        points = self._intake.take((steps, seconds, peaks, helds), self._count_blocks_to_look())
-        looks: list[Look] = []
-        if points is None:
+        self.hold(steps, seconds, peaks, helds)
+        return self.judge()
+
+    def hold(self, steps: Floats, seconds: Floats, peaks: Floats, helds: Floats) -> None:
+        """The first half of `feed`."""
+        self._intake.hold((steps, seconds, peaks, helds))
+
+    def judge(self) -> list[Look]:
+        """The second half of `feed`."""
+        looks, self._looks = list(self._looks), ()
+        if not self._is_due():
             return looks
+        points = self._intake.draw()
         buckets, start = summarise(points), 0
         while start < points.shape[1]:
             end = start + self._count_blocks_to_look() * BLOCK_POINTS
             scales = self._history.extend(buckets.cut(start // BUCKET_POINTS, end // BUCKET_POINTS))
             if end > points.shape[1]:
                 break
-            now, at_seconds, *_, step = points[:, end - 1].tolist()
-            before, start = self._state, end
-            self._look(scales, now)
-            changed = self._state != before
-            if changed or (end == points.shape[1] and self._state != "quiet"):
-                growth = self._describe(now)
-                if changed or growth is not None:
-                    looks.append(Look(int(step), at_seconds, self._state, growth))
+            looks += self._report(scales, points[:, end - 1], is_last=end == points.shape[1])
+            start = end
         self._history.pack()
         return looks
+
+    @staticmethod
+    def rest_together(trackers: Sequence["GrowthTracker"]) -> None:
+        """Between `hold` and `judge`, it saves most of the latter's time, and changes no result.
+
+        The workers of a run have equally long histories, so theirs can be stacked as one array.
+        """
+        for _ in range(_MOST_LOOKS_TOGETHER):
+            by_length = defaultdict(list)
+            for tracker in trackers:
+                if tracker._resting and tracker._is_due():
+                    by_length[tracker._history.count].append(tracker)
+            groups = [group for group in by_length.values() if len(group) >= _LEAST_TOGETHER]
+            for group in groups:
+                GrowthTracker._look_together(group)
+            trackers = [tracker for group in groups for tracker in group]
+
+    @staticmethod
+    def _look_together(alike: Sequence["GrowthTracker"]) -> None:
+        count = alike[0]._count_blocks_to_look() * BLOCK_POINTS
+        points = Intake.draw_together([tracker._intake for tracker in alike], count)
+        histories = [tracker._history for tracker in alike]
+        stacked = History.stack(histories)
+        scales = stacked.extend(summarise(points))
+        stacked.assume_garbage((0.0, 0.0))
+        stacked.deal(histories)
+        for index in find_doubtful(stacked, scales).nonzero()[0].tolist():
+            tracker = alike[index]
+            tracker._looks += tracker._report(scales, points[:, index, -1], is_last=False)
+            tracker._history.pack()
 
     def count_points_to_look(self) -> tuple[int, int]:
         """How many more the next look needs, and how many it can be put off for."""
         due = self._count_blocks_to_look() * BLOCK_POINTS - self._intake.count_waiting()
         return due, due + self._resting * _REST_BLOCKS * BLOCK_POINTS
 
+    def _is_due(self) -> bool:
+        return self._intake.count_waiting() >= self._count_blocks_to_look() * BLOCK_POINTS
+
     def _count_blocks_to_look(self) -> int:
         if not self._resting:
             return 1
         return _REST_BLOCKS - self._history.count * BUCKET_POINTS // BLOCK_POINTS % _REST_BLOCKS
 
+    def _report(self, scales: int, point: Floats, is_last: bool) -> tuple[Look, ...]:
+        """Looks, now that so many scales gained a bucket. Returns that if it is worth telling."""
+        now, seconds, *_, step = point.tolist()
+        before = self._state
+        self._look(scales, now)
+        changed = self._state != before
+        if changed or (is_last and self._state != "quiet"):
+            growth = self._describe(now)
+            if changed or growth is not None:
+                return (Look(int(step), seconds, self._state, growth),)
+        return ()
+
     def _look(self, scales: int, now: float) -> None:
         finest = 0
-        if scales > _RESTING_SCALES:
+        if scales > RESTING_SCALES:
             self._history.pass_on_teeth()
-            self._resting = self._state == "quiet" and self._is_calm()
-            finest = _RESTING_SCALES if self._resting else 0
+            self._resting = self._state == "quiet" and is_calm(self._history)
+            finest = RESTING_SCALES if self._resting else 0
         if self._state != "firing":
             self._watch(range(finest, scales))
         elif self._episode is None:
@@ -120,13 +172,6 @@ class GrowthTracker:
         else:
             self._follow(self._episode, now)
         self._resting &= self._state == "quiet"
-
-    def _is_calm(self) -> bool:
-        """A rise takes 200 steps to fire, so a dense series with none in sight can wait."""
-        fine = self._history.scales[:_RESTING_SCALES]
-        positions = fine[0].positions
-        dense = positions[-1] - positions[0] < 2 * BUCKET_POINTS * len(positions)
-        return bool(dense) and not any(map(is_stirring, fine))
 
     def _search(self, scales: range) -> Rise | None:
         return search(self._history, scales, self._intake.first_position, self._settled)

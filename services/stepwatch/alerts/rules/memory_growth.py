@@ -1,6 +1,7 @@
 """`memory_growth`: the detector's verdicts, with a forecast and in words."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from stepwatch.alert_settings import MemoryGrowth
@@ -19,6 +20,7 @@ class GrowthWatch:
         self._fired_seconds = fired_seconds
         self._tracker = GrowthTracker(firing=fired_seconds is not None)
         self._overdue: list[Finding] = []
+        self._is_previewed = False
 
     def prime(self, points: Points) -> None:
         """An open alert's latest steps are judged again, or its progress toward resolving would be
@@ -33,8 +35,19 @@ class GrowthWatch:
         if cut < count:
             self._overdue = [f for f in self.feed(points.cut(cut))[-1:] if f.state == "quiet"]
 
+    @staticmethod
+    def preview(feeds: Sequence[tuple["GrowthWatch", Points]]) -> None:
+        """Does at once the work that these share. Each must next be fed those same points."""
+        for watch, points in feeds:
+            watch._tracker.hold(points.steps, points.seconds, points.values, points.helds)
+            watch._is_previewed = True
+        GrowthTracker.rest_together([watch._tracker for watch, _ in feeds])
+
     def feed(self, points: Points) -> list[Finding]:
-        looks = self._tracker.feed(points.steps, points.seconds, points.values, points.helds)
+        if not self._is_previewed:
+            self._tracker.hold(points.steps, points.seconds, points.values, points.helds)
+        self._is_previewed = False
+        looks = self._tracker.judge()
         overdue, self._overdue = self._overdue, []
         return overdue + [self._finding(look, _limit_at(points, look.seconds)) for look in looks]
 
