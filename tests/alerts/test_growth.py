@@ -214,39 +214,46 @@ def test_packing_a_history_loses_nothing():
         packed.pack()
 
 
-def draw_fleet(length):
-    """Every pattern and leak, a flat series and a sparse one. Some have gaps, and some restart."""
+def draw_varied():
+    """Every pattern and leak. Some have gaps, one restarts, and one's steps thin out."""
     random = np.random.default_rng(0)
     runs = [make_run(random, None, [pattern]) for pattern in PATTERNS]
     runs += [make_run(random, leak, []) for leak in LEAKS]
-    fleet = [np.array(run.columns)[:, :length] for run in runs]
+    fleet = [np.array(run.columns)[:, :2000] for run in runs]
     for columns in fleet[::3]:
         columns[random.random(columns.shape) < 0.02] = np.nan
     fleet[1][0] %= 700
-    flat = np.full(length, float(GIB))
-    slow = flat + wobble(length) + 12 * KIB * STEPS[:length]
-    thinning = STEPS[:length] + 9 * np.maximum(STEPS[:length] - 900, 0)
-    return [
-        *fleet,
-        *map(np.array, (as_columns(flat), as_columns(slow), as_columns(flat, thinning))),
+    return [*fleet, np.array(as_columns(GIB + wobble(), STEPS + 9 * np.maximum(STEPS - 900, 0)))]
+
+
+def draw_creeping():
+    """Leaks so slow that only the coarse scales show them, bare and under teeth."""
+    steps = np.arange(9000.0)
+    sizes = [
+        GIB + rate * steps + tooth * (steps % 50) for rate in (1500, 2000) for tooth in (0, MIB)
     ]
+    return [np.array(as_columns(each)) for each in sizes]
 
 
-@pytest.mark.parametrize("cut", [10, 37, 170, 500])
-def test_series_that_rest_together_are_judged_as_each_is_alone(cut, monkeypatch):
-    fleet, stacked, stack = draw_fleet(2000), [], History.stack
+@pytest.mark.parametrize(
+    ("draw", "cut"),
+    [(draw_varied, 10), (draw_varied, 37), (draw_varied, 500), (draw_creeping, 170)],
+)
+def test_series_that_rest_together_are_judged_as_each_is_alone(draw, cut, monkeypatch):
+    fleet, stacked, stack = draw(), [], History.stack
     monkeypatch.setattr(History, "stack", lambda alike: stacked.append(len(alike)) or stack(alike))
     together, alone = ([GrowthTracker() for _ in fleet] for _ in range(2))
-    states = set()
-    for start in range(0, 2000, cut):
+    found = []
+    for start in range(0, fleet[0].shape[1], cut):
         pieces = [columns[:, start : start + cut] for columns in fleet]
         for tracker, piece in zip(together, pieces, strict=True):
             tracker.hold(*piece)
         GrowthTracker.rest_together(together)
         for ours, theirs, piece in zip(together, alone, pieces, strict=True):
-            looks = ours.judge()
+            found += (looks := ours.judge())
             assert looks == theirs.feed(*piece)
             assert ours.count_points_to_look() == theirs.count_points_to_look()
-            states |= {look.state for look in looks}
-    assert states == {"quiet", "pending", "firing"}
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours._history.scales[-1].garbage == theirs._history.scales[-1].garbage
+    assert find_firings(found)
     assert max(stacked) > len(fleet) / 3
