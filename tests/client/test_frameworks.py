@@ -57,6 +57,23 @@ def test_keras_dataset_of_unknown_length_makes_no_phantom_step(stored, model, tf
     assert stored("SELECT list(step ORDER BY step) FROM steps") == [(list(range(6)),)]
 
 
+@pytest.mark.parametrize("failing_batch", [0, 1], ids=["plain batch", "traced batch"])
+def test_keras_fit_that_is_tried_again_after_an_error_is_traced(stored, model, failing_batch):
+    import keras
+
+    def run_out_of_memory(batch, logs):
+        if batch == failing_batch:
+            raise MemoryError
+
+    x, y = np.ones((40, 8)), np.ones((40, 1))
+    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=run_out_of_memory)
+    with stepwatch.init("keras", trace_every=2) as run:
+        with pytest.raises(MemoryError):
+            model.fit(x, y, batch_size=10, callbacks=[run.keras_callback(), failing], verbose=0)
+        model.fit(x, y, batch_size=10, callbacks=[run.keras_callback()], verbose=0)
+    assert stored(PHASES) == [("train", 4 + failing_batch, 0, 3 + failing_batch, 2)]
+
+
 def test_session_hook_traces_every_nth_step(stored, tf1):
     with tf1.Graph().as_default(), stepwatch.init("tf1") as run:
         step = tf1.Variable(100, dtype=tf1.int64, trainable=False)

@@ -1,5 +1,6 @@
 """A Keras 3 callback: `fit` is train, and `evaluate` and `predict` are infer."""
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,9 @@ import keras
 
 from stepwatch.client.timers import Lookup, StepTimer
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Phase
+
+# The timer of each thread's latest batch.
+_latest = threading.local()
 
 
 class StepwatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -17,6 +21,9 @@ class StepwatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._first_number: int | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
+        # Keras tells no callback that a batch raised, and the next try may have a new callback.
+        if abandoned := getattr(_latest, "timer", None):
+            abandoned.end(keep=False)
         # A model that was restored from a checkpoint counts on from where it was.
         with suppress(Exception):
             self._first_number = int(self.model.optimizer.iterations.numpy())
@@ -42,6 +49,7 @@ class StepwatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # Keras begins one batch more than it ends when a dataset of unknown length runs out.
         self._end(keep=False)
         self._timer = StepTimer(self._lookup, phase, number, keras.backend.backend())
+        _latest.timer = self._timer
         self._timer.__enter__()
 
     def _end(self, keep: bool) -> None:
