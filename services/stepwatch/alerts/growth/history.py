@@ -30,7 +30,7 @@ class Buckets:
     """Summaries of runs of points, one a column, oldest first. A size of 0 is unknown.
 
     A position counts steps but never goes back; adding the RENUMBERED row gives the job's own step.
-    Those of several series lie along a middle axis, and are not read one measure at a time.
+    Those of several series lie along a middle axis, and `read_means` is not for them.
     """
 
     times: Floats
