@@ -26,6 +26,7 @@ _POLL_BYTES = 4 << 20
 _POLL_MESSAGES = 20_000
 _IDLE_SECONDS = 0.02
 _TRIM_MESSAGES = 2_000
+_SPARE_BYTES, _COPIED_BYTES = 4 << 20, 32 << 20
 
 _TABLES = (
     """CREATE TABLE IF NOT EXISTS topics (
@@ -40,6 +41,9 @@ _EXTENT = """
            next_offset
     FROM topics WHERE name = ?"""
 _TRIM = "DELETE FROM messages WHERE topic = ? AND offset < ?"
+_ROOM = """
+    SELECT freelist_count * page_size, (page_count - freelist_count) * page_size
+    FROM pragma_freelist_count, pragma_page_count, pragma_page_size"""
 _READ = "SELECT offset, value FROM messages WHERE topic = ? AND offset >= ? ORDER BY offset LIMIT ?"
 
 
@@ -56,6 +60,8 @@ class _File:
             self._use_wal()
             # An acknowledged message must outlive a power cut.
             self._db.execute("PRAGMA synchronous = FULL")
+            # VACUUM would otherwise need a folder for temporary files.
+            self._db.execute("PRAGMA temp_store = MEMORY")
             self._db.execute(f"PRAGMA journal_size_limit = {_POLL_BYTES}")
         with self._transaction():
             for statement in _TABLES:
@@ -70,8 +76,6 @@ class _File:
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
-                # This takes effect on a new file only, and only before the switch.
-                self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 self._db.execute("PRAGMA journal_mode = WAL")
                 # Some builds overwrite what they delete, which would write every message twice.
                 self._db.execute("PRAGMA secure_delete = OFF")
@@ -159,8 +163,14 @@ class EmbeddedReader(_File):
             for start in range(extent.start, end, _TRIM_MESSAGES):
                 with self._transaction():
                     self._db.execute(_TRIM, (partition.topic, min(start + _TRIM_MESSAGES, end)))
-                with self._lock, self._explained():
-                    self._db.executescript("PRAGMA incremental_vacuum")
+        self._shrink()
+
+    def _shrink(self) -> None:
+        """This copies what is in use, so it waits until that is little. Free pages are reused."""
+        with self._lock, self._explained():
+            free, used = self._db.execute(_ROOM).fetchone()
+            if free > max(_SPARE_BYTES, 10 * used) and used < _COPIED_BYTES:
+                self._db.execute("VACUUM")
 
     def _read(self, partition: Partition) -> list[Message]:
         messages = []
