@@ -94,3 +94,10 @@ def test_exact_weight_is_the_number_of_nested_messages(monkeypatch):
     payload = Payload(traces=[Trace(step=make_step(), step_stats=STATS)])
     monkeypatch.setattr(weight, "MOST_ITEMS", count(payload))
     assert weight.weigh(payload.SerializeToString(), 1) == count(payload)
+
+
+@pytest.mark.parametrize("field", ["memory", "output", "referenced_tensor"])
+def test_quick_weight_counts_every_item_of_a_list(field):
+    stats = StepStats(dev_stats=[{"node_stats": [{field: [{}] * 1000}] * 7}])
+    payload = Payload(traces=[Trace(step_stats=stats)]).SerializeToString()
+    assert 7009 <= weight.weigh(payload, 1) < 7100

@@ -59,9 +59,7 @@ def weigh(payload: bytes, cost: int) -> int:
     """At least the cost of its items, and at most `MOST_ITEMS`, or it raises `BadInputError`."""
     if len(payload) <= _SMALL_BYTES:
         return len(payload) // 2 * cost
-    low_bits = np.frombuffer(payload, np.uint8) & 0x7F
-    found = np.empty(len(payload), np.bool_)
-    bound = sum(int(np.count_nonzero(np.equal(low_bits, tag, found))) for tag in _list_tag_bits())
+    bound = _count_tag_bytes(payload)
     if bound * cost <= MOST_ITEMS:
         return bound * cost
     most = MOST_ITEMS // cost
@@ -72,6 +70,13 @@ def weigh(payload: bytes, cost: int) -> int:
     if count > most:
         raise BadInputError(f"the payload has over {most:,} nodes, steps and other items")
     return count * cost
+
+
+def _count_tag_bytes(payload: bytes) -> int:
+    """The bytes that could begin a list's item. One mask finds those of fields 1 to 7."""
+    data = np.frombuffer(payload, np.uint8)
+    patterns = [(0x47, _SIZED), *((0x7F, tag) for tag in _list_tag_bits() if tag & 0x40)]
+    return sum(int(np.count_nonzero(data & mask == bits)) for mask, bits in patterns)
 
 
 def _count(data: bytes, at: int, end: int, message: Any, most: int, depth: int) -> int:
