@@ -1,6 +1,8 @@
 """Whole batches of envelopes are read as one at a time would be."""
 
 import random
+import threading
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -8,8 +10,9 @@ import pytest
 import zstandard
 
 from stepwatch.consumer.envelopes import measure_small, open_small, parse_all
+from stepwatch.consumer.loop import Consumer
 from stepwatch.consumer.received import Received
-from stepwatch.errors import BadInputError
+from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.wire import envelope as wire
 from tests.support.pipeline import make_step, seal_steps
 
@@ -85,4 +88,29 @@ def test_batch_that_is_cut_stores_and_refuses_each_message_once(pipeline, monkey
     assert pipeline.value("SELECT count(*) FROM steps") == sum(counts)
     assert pipeline.tuples("SELECT position FROM dead_letters ORDER BY 1") == [
         (3 * n + 1,) for n in range(len(counts))
+    ]
+
+
+def test_rest_of_a_cut_batch_is_dealt_with_once_after_an_outage(pipeline, monkeypatch):
+    monkeypatch.setattr("stepwatch.consumer.ingest.BATCH_BYTES", 40)
+    monkeypatch.setattr("stepwatch.consumer.loop._RETRY_SECONDS", 0)
+    for _ in range(4):
+        large = seal_steps(pipeline.sealer, [make_step() for _ in range(2000)])
+        pipeline.put_raw(large.SerializeToString(), b"junk")
+    with closing(pipeline.transport.reader()) as reader:
+        poll, stored, stop = reader.poll, [], threading.Event()
+
+        def poll_with_an_outage(seconds):
+            stored.append(pipeline.value("SELECT count(*) FROM steps"))
+            if len(stored) == 3:
+                raise UnavailableError("the topics are away")
+            if len(stored) == 10:
+                stop.set()
+            return poll(seconds)
+
+        monkeypatch.setattr(reader, "poll", poll_with_an_outage)
+        Consumer(reader, pipeline.store).run(stop)
+    assert stored == [0, 2000, 4000, 4000, 6000, 8000, 8000, 8000, 8000, 8000]
+    assert pipeline.tuples("SELECT position FROM dead_letters ORDER BY 1") == [
+        (n,) for n in (1, 3, 5, 7)
     ]

@@ -19,9 +19,10 @@ from stepwatch.topics.contract import Message
 from stepwatch.wire import envelope as wire
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
-# Of decompressed payloads. DuckDB writes a whole row group straight to its file, at a third of the
-# cost of going through its log, so a full batch is about two of those.
-BATCH_BYTES = 72 << 20
+# Of decompressed payloads, which makes just under two of DuckDB's row groups of nodes. It writes a
+# whole group straight to its file, at a third of the cost of going through its log. A batch of just
+# over two would leave a scrap, and a checkpoint would write them all again to be rid of it.
+BATCH_BYTES = 60 << 20
 # Flattening needs five times as much memory, and is quickest when it can use the same again.
 CHUNK_BYTES = 12 << 20
 # Of rows. A batch of TensorFlow's steps makes about 50 MiB. One of bare nodes whose names never

@@ -30,7 +30,7 @@ _RETRY_SECONDS = 1.0
 _COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 2.0
 # Compressed, as on the topics. A poll this large suggests that more is waiting.
 _BACKLOG_BYTES = 1 << 20
-_GATHER_BYTES = 10 << 20
+_GATHER_BYTES = 12 << 20
 _GATHER_MESSAGES = 20_000
 _FLOWING_MESSAGES = 100
 
@@ -47,6 +47,8 @@ class Consumer:
         self._extents: dict[Partition, Extent] = {}
         self._offsets: dict[Partition, int] = {}
         self._cut_at: Mapping[Partition, int] = {}
+        # Read, but past the end of the last batch. They begin the next.
+        self._left_over: list[Message] = []
         self._progress = threading.Condition()
         self._extents_asked_at = self._extents_as_of = 0.0
         self._listening_since = datetime.now(UTC)
@@ -80,7 +82,7 @@ class Consumer:
             if self.problem is not None:
                 log.info("ingest has resumed")
                 self.problem, self._listening_since = None, datetime.now(UTC)
-            if self._is_caught_up():
+            if self._is_caught_up() and not self._left_over:
                 pace = min(max(2 * self._busy_seconds, _COMMIT_SECONDS), _LONGEST_COMMIT_SECONDS)
                 stop.wait(began + pace - time.monotonic())
 
@@ -148,8 +150,8 @@ class Consumer:
             self._refresh()
             return
         began, self._is_flowing = time.monotonic(), len(messages) >= _FLOWING_MESSAGES
-        while messages:
-            messages = messages[self._commit(messages) :]
+        if messages:
+            self._left_over = messages[self._commit(messages) :]
         # One slow commit is a checkpoint, not load. A pause to match would double its delay.
         most_seconds = 2 * max(self._busy_seconds, _COMMIT_SECONDS)
         self._busy_seconds = min(time.monotonic() - began, most_seconds)
@@ -158,19 +160,25 @@ class Consumer:
 
     def _gather(self) -> list[Message]:
         """A backlog of traces is taken in large batches, which cost far less for each node."""
-        polled = self._reader.poll(_WAIT_SECONDS)
-        messages, size = list(polled), 0
-        while (added := sum(len(message.value) for message in polled)) >= _BACKLOG_BYTES:
-            size += added
-            if size >= _GATHER_BYTES or len(messages) >= _GATHER_MESSAGES:
-                break
-            polled = self._reader.poll(0)
+        messages = list(self._left_over)
+        size = sum(len(message.value) for message in messages)
+        while size < _GATHER_BYTES and len(messages) < _GATHER_MESSAGES:
+            polled = self._reader.poll(0 if messages else _WAIT_SECONDS)
+            added = sum(len(message.value) for message in polled)
             messages += polled
+            size += added
+            if added < _BACKLOG_BYTES:
+                break
         return messages
 
     def _pass_holes(self) -> None:
         """Offsets that hold no message are progress too, or a partition's end is never reached."""
-        reached = {p: at for p, at in self._reader.tell().items() if at > self._offsets[p]}
+        unfinished = {position.partition for position, _ in self._left_over}
+        reached = {
+            partition: offset
+            for partition, offset in self._reader.tell().items()
+            if offset > self._offsets[partition] and partition not in unfinished
+        }
         if reached:
             with self._writing() as db:
                 offsets.save(db, reached, self._extents)
@@ -191,7 +199,7 @@ class Consumer:
                 resumed, gaps = offsets.resume(db, extents, self._cut_at)
                 record_gaps(db, gaps, datetime.now(UTC))
                 offsets.save(db, resumed, extents)
-            self._cut_at = {}
+            self._cut_at, self._left_over = {}, []
             self._reader.seek(resumed)
             self._reader.mirror(resumed)
         with self._progress:
@@ -221,9 +229,8 @@ class Consumer:
             count = ingest(db, messages, datetime.now(UTC))
             reached = {position.partition: position.offset + 1 for position, _ in messages[:count]}
             offsets.save(db, reached, self._extents)
-            if count == len(messages):
-                # The rules can run beside the commit.
-                self._store.turns.end()
+            # The rules can run beside the commit.
+            self._store.turns.end()
         with self._progress:
             self._offsets.update(reached)
             self._note_progress()
