@@ -1,5 +1,6 @@
--- A trace has thousands of rows, so they carry its id, and the views add the step's names. They also
--- carry the step's start, which costs no space and lets a scan skip other times.
+-- A trace has thousands of rows, so they carry its id, and the views add the step's names. They
+-- also carry the step's start, which costs no space and lets a scan skip other times. Naming the
+-- compression of those two saves DuckDB from trying the others.
 
 CREATE TABLE internal.traces (
     trace_id BIGINT NOT NULL,
@@ -50,8 +51,8 @@ CREATE TABLE internal.size_kinds (
 );
 
 CREATE TABLE internal.nodes (
-    trace_id BIGINT,
-    started_at TIMESTAMPTZ,
+    trace_id BIGINT USING COMPRESSION rle,
+    started_at TIMESTAMPTZ USING COMPRESSION rle,
     node_index INTEGER,
     device_index INTEGER,
     name_kind BIGINT,
@@ -82,8 +83,8 @@ CREATE TABLE internal.memory_kinds (
 );
 
 CREATE TABLE internal.node_memory (
-    trace_id BIGINT,
-    started_at TIMESTAMPTZ,
+    trace_id BIGINT USING COMPRESSION rle,
+    started_at TIMESTAMPTZ USING COMPRESSION rle,
     node_index INTEGER,
     kind BIGINT,
     allocator_bytes_in_use BIGINT
@@ -99,8 +100,8 @@ CREATE TABLE internal.allocation_kinds (
 );
 
 CREATE TABLE internal.node_allocations (
-    trace_id BIGINT,
-    started_at TIMESTAMPTZ,
+    trace_id BIGINT USING COMPRESSION rle,
+    started_at TIMESTAMPTZ USING COMPRESSION rle,
     node_index INTEGER,
     kind BIGINT,
     alloc_micros BIGINT
@@ -124,8 +125,8 @@ CREATE TABLE internal.output_kinds (
 );
 
 CREATE TABLE internal.node_outputs (
-    trace_id BIGINT,
-    started_at TIMESTAMPTZ,
+    trace_id BIGINT USING COMPRESSION rle,
+    started_at TIMESTAMPTZ USING COMPRESSION rle,
     node_index INTEGER,
     kind BIGINT,
     allocation_id BIGINT,
@@ -133,8 +134,8 @@ CREATE TABLE internal.node_outputs (
 );
 
 CREATE TABLE internal.node_references (
-    trace_id BIGINT,
-    started_at TIMESTAMPTZ,
+    trace_id BIGINT USING COMPRESSION rle,
+    started_at TIMESTAMPTZ USING COMPRESSION rle,
     node_index INTEGER,
     reference_index INTEGER,
     requested_bytes BIGINT,

@@ -45,7 +45,7 @@ def test_digest_tells_rows_apart_by_any_value_whatever_their_batch(base, others)
     by_digest = {kind.pop("digest"): kind for kind in kinds.to_pylist()}
     assert [by_digest[each] for each in digests.tolist()] == rows
     assert len(by_digest) == len(set(map(repr, map(sorted, map(dict.items, rows)))))
-    assert digest(rows[-1:])[0][0] == digests[-1]
+    assert digest(rows[-1:])[0].tolist() == digests.tolist()[-1:]
 
 
 def count_kinds(pipeline):

@@ -1,5 +1,7 @@
 """Flattened traces into the store, inside the caller's transaction."""
 
+from itertools import accumulate
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,7 +36,8 @@ def write_traces(db: DuckDBPyConnection, tables: dict[str, pa.Table]) -> None:
         if new[kinds.rows].num_rows:
             new[kinds.rows] = _number(db, kinds, values, new[kinds.rows])
     for name, rows in new.items():
-        append(db, name, rows)
+        # DuckDB would take the chunks side by side, and then copy them again to join them.
+        append(db, name, rows.combine_chunks())
 
 
 def _number(db: DuckDBPyConnection, kinds: Kinds, values: pa.Table, rows: pa.Table) -> pa.Table:
@@ -50,6 +53,12 @@ def _number(db: DuckDBPyConnection, kinds: Kinds, values: pa.Table, rows: pa.Tab
         added = unknown.take(firsts).append_column("kind", numbers)
         append(db, kinds.table, added)
         known = pa.concat_tables([known, added.select(known.column_names)])
-    places = pc.index_in(rows[kinds.column], known["digest"].combine_chunks())
-    numbered = known["kind"].combine_chunks().take(places)
+    chunks = rows[kinds.column].chunks
+    digests = pa.chunked_array(chunk.dictionary for chunk in chunks)
+    places = pc.index_in(digests, known["digest"].combine_chunks())
+    numbers = known["kind"].take(places).combine_chunks()
+    starts = accumulate((len(chunk.dictionary) for chunk in chunks), initial=0)
+    numbered = pa.chunked_array(
+        numbers[start:].take(chunk.indices) for chunk, start in zip(chunks, starts, strict=False)
+    )
     return rows.set_column(rows.column_names.index(kinds.column), kinds.column, numbered)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.debug import debug_tables
-from stepwatch.consumer.flatten.nested import Level, bools, decode, labels, require
+from stepwatch.consumer.flatten.nested import Level, bools, copy_rows, decode, labels, require
 from stepwatch.consumer.flatten.operations import operation_rows
 from stepwatch.consumer.flatten.peaks import peak_rows
 from stepwatch.consumer.flatten.steps import blank_to_null, memory_rows, step_keys, step_rows, times
@@ -84,11 +84,8 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
         tables = trace_tables(tree, keys, ids)
 
     def own(rows: pa.Table) -> pa.Table:
-        """What is queried is kept until the commit. As a view it would keep every node too."""
-        return rows.take(np.arange(len(rows))) if tables else rows
+        return copy_rows(rows) if tables else rows
 
-    if tables:
-        tables["internal.traces"] = own(tables["internal.traces"])
     return Rows(
         own(_heartbeats(batch["heartbeat"], origins)),
         own(pa.concat_tables(steps)),

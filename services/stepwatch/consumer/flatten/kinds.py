@@ -11,60 +11,79 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stepwatch.consumer.flatten.nested import bools
+from stepwatch.consumer.flatten.nested import Ints
 
 Digests = NDArray[np.uint64]
 
-_NULL = np.uint64(0xD1B54A32D192ED03)
+_NULL = 0x51B54A32D192ED03
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def set_apart(**columns: object) -> tuple[Digests, pa.Table]:
+def set_apart(**columns: object) -> tuple[pa.DictionaryArray, pa.Table]:
     """Each row's digest, and the distinct rows with theirs."""
     table = pa.table(columns)
     digests = np.zeros(table.num_rows, np.uint64)
-    for column in table.columns:
-        digests += _SPREAD
-        digests = _mix(digests + _digest(column.combine_chunks()))
+    for column, salt in zip(table.columns, _make_salts(np.arange(len(columns))), strict=True):
+        digests += _digest_column(column.combine_chunks(), salt)
     encoded = pa.array(digests).dictionary_encode()
     rows = np.empty(len(encoded.dictionary), np.int64)
     rows[encoded.indices.to_numpy()] = np.arange(len(digests))
     kinds = {name: _spell_out(table[name].take(rows)) for name in columns}
-    return digests, pa.table({**kinds, "digest": encoded.dictionary})
+    return encoded, pa.table({**kinds, "digest": encoded.dictionary})
 
 
 def _spell_out(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.string()) if pa.types.is_dictionary(column.type) else column
 
 
-def _digest(values: pa.Array) -> Digests:
+def _digest_column(values: pa.Array, salt: np.uint64) -> Digests:
+    """A column that holds one value throughout, as many do, gives one digest for all."""
     if pa.types.is_string(values.type) or pa.types.is_dictionary(values.type):
-        digests = _digest_texts(values.dictionary_encode())
-    elif pa.types.is_list(values.type):
-        digests = _digest_lists(values)
-    else:
-        digests = values.cast(pa.int64()).fill_null(0).to_numpy().view(np.uint64)
-    return np.where(bools(values.is_null()), _NULL, digests) if values.null_count else digests
+        texts = values.dictionary_encode()
+        places: Ints = texts.indices.fill_null(len(texts.dictionary)).to_numpy()
+        return _mix(_hash_texts(texts.dictionary) + salt).take(places)
+    bits = _to_bits(values)
+    return _mix((bits[:1] if (bits == bits[:1]).all() else bits) + salt)
 
 
-def _digest_texts(texts: pa.DictionaryArray) -> Digests:
-    distinct = texts.dictionary.cast(pa.binary()).to_pylist() or [b""]
-    joined = b"".join([blake2b(text, digest_size=8).digest() for text in distinct])
-    digests: Digests = np.frombuffer(joined, "<u8")[texts.indices.fill_null(0).to_numpy()]
-    return digests
+def _to_bits(values: pa.Array) -> Digests:
+    if pa.types.is_string(values.type):
+        return _digest_column(values, _SPREAD)
+    if pa.types.is_list(values.type):
+        return _digest_lists(values)
+    bits: Digests = values.cast(pa.int64()).fill_null(_NULL).to_numpy().view(np.uint64)
+    return bits
+
+
+def _hash_texts(texts: pa.Array) -> Digests:
+    """With NULL's hash after the last."""
+    null = _NULL.to_bytes(8, "little")
+    hashes = [
+        null if text is None else blake2b(text, digest_size=8).digest()
+        for text in texts.cast(pa.binary()).to_pylist()
+    ]
+    return np.frombuffer(b"".join(hashes) + null, "<u8")
 
 
 def _digest_lists(lists: pa.ListArray) -> Digests:
-    items = lists.flatten()
+    sizes = pc.list_value_length(lists)
+    digests, items = _to_bits(sizes), lists.flatten()
     if not len(items):
-        return np.zeros(len(lists), np.uint64)
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        return digests
+    lengths = sizes.fill_null(0).to_numpy()
     ends = lengths.cumsum()
-    places = np.arange(1, len(items) + 1) - np.repeat(ends - lengths, lengths)
+    starts = ends - lengths
+    salts = _make_salts(np.arange(lengths.max()))
+    places = np.arange(len(items)) - np.repeat(starts, lengths)
     totals = np.zeros(len(items) + 1, np.uint64)
-    _mix(_mix(places.astype(np.uint64) * _SPREAD) + _digest(items)).cumsum(out=totals[1:])
-    digests: Digests = totals[ends] - totals[ends - lengths]
-    return digests
+    _mix(salts.take(places) + _to_bits(items)).cumsum(out=totals[1:])
+    sums: Digests = totals.take(ends) - totals.take(starts)
+    return digests + sums
+
+
+def _make_salts(places: Ints) -> Digests:
+    """They tell the same value apart in different places."""
+    return _mix((places + 1).astype(np.uint64) * _SPREAD)
 
 
 def _mix(bits: Digests) -> Digests:

@@ -108,6 +108,16 @@ class Level:
         return {name: self[under + name] for name in names}
 
 
+def copy_values(values: pa.Array) -> pa.Array:
+    """For what is kept until the commit. As a view, it would keep all that was decoded with it."""
+    return pa.concat_arrays([values])
+
+
+def copy_rows(rows: pa.Table) -> pa.Table:
+    """As `copy_values`, for a small table."""
+    return rows.take(np.arange(len(rows)))
+
+
 def bools(array: pa.Array) -> Bools:
     return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
 

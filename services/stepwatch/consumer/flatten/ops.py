@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.devices import Source
-from stepwatch.consumer.flatten.nested import Bools, Ints, bools, labels
+from stepwatch.consumer.flatten.nested import Bools, Ints, bools
 from stepwatch.consumer.flatten.steps import blank_to_null
 from stepwatch.consumer.flatten.tree import Tree
 
-_LANES = [None, "host", "kernel", "copy"]
+_LANES = pa.array([None, "host", "kernel", "copy"])
 _SKIPPED, _HOST, _KERNEL, _COPY = range(4)
 _BOOKKEEPING_NAMES = pa.array(["_SOURCE", "_SINK"])
 _BOOKKEEPING_TYPES = pa.array(["_Arg", "_Retval", "_DeviceArg", "_DeviceRetval"])
@@ -40,32 +40,43 @@ def op_columns(tree: Tree, devices: pa.Array) -> dict[str, pa.Array]:
     """The derived columns of `internal.name_kinds`."""
     source = np.array([d.source for d in tree.parsed_devices], np.int64)[tree.nodes.parent]
     names = tree.names
-    op_type = _extract(tree.labels, _EXECUTOR_LABEL)
-    op_node = pa.nulls(len(names), pa.string())
-    lane = np.full(len(names), _HOST)
+    op_type = pa.DictionaryArray.from_arrays(
+        tree.labels.indices, _search(tree.labels.dictionary, _EXECUTOR_LABEL)
+    )
+    op_node = pa.nulls(len(names), op_type.type)
+    lane = np.full(len(names), _HOST, np.int32)
 
     by_tracer = source != Source.EXECUTOR
     if by_tracer.any():
-        op_node, op_type = _name_tracer_rows(tree, by_tracer, op_type)
+        named = _name_tracer_rows(tree, by_tracer, op_type.dictionary_decode())
+        op_node, op_type = (texts.dictionary_encode(null_encoding="encode") for texts in named)
         executed = np.bincount(tree.node_trace[~by_tracer], minlength=len(tree.traces)) > 0
         lane[(source == Source.HOST_TRACER) & executed[tree.node_trace]] = _SKIPPED
         on_gpu = np.flatnonzero(source >= Source.COPIES)
         lane[on_gpu] = _gpu_lanes(tree, on_gpu, source[on_gpu], devices)
 
-    lane[bools(pc.is_in(names, _BOOKKEEPING_NAMES))] = _SKIPPED
-    lane[bools(pc.is_in(op_type, _BOOKKEEPING_TYPES))] = _SKIPPED
+    lane[_is_among(names, _BOOKKEEPING_NAMES) | _is_among(op_type, _BOOKKEEPING_TYPES)] = _SKIPPED
     return {
-        "lane": labels(_LANES, lane),
+        "lane": pa.DictionaryArray.from_arrays(lane, _LANES),
         "op_node": op_node,
         "op_type": op_type,
     }
 
 
+def _is_among(texts: pa.DictionaryArray, wanted: pa.Array) -> Bools:
+    places: Ints = texts.indices.to_numpy()
+    return bools(pc.is_in(texts.dictionary, wanted)).take(places)
+
+
 def _extract(texts: pa.Array, pattern: str) -> pa.Array:
-    """The pattern's group, or NULL. Steps repeat their texts, so each is searched once."""
+    """Steps repeat their texts, so each is searched once."""
     encoded = texts.dictionary_encode()
-    found = pc.struct_field(pc.extract_regex(encoded.dictionary, pattern), [0])
-    return blank_to_null(found).take(encoded.indices)
+    return _search(encoded.dictionary, pattern).take(encoded.indices)
+
+
+def _search(texts: pa.Array, pattern: str) -> pa.Array:
+    """The pattern's group, or NULL."""
+    return blank_to_null(pc.struct_field(pc.extract_regex(texts, pattern), [0]))
 
 
 def _name_tracer_rows(tree: Tree, rows: Bools, op_type: pa.Array) -> tuple[pa.Array, pa.Array]:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.kinds import set_apart
-from stepwatch.consumer.flatten.nested import Ints, Level
+from stepwatch.consumer.flatten.nested import Ints, Level, copy_rows, copy_values
 from stepwatch.consumer.flatten.operations import profiled_op_rows
 from stepwatch.consumer.flatten.ops import allocated_bytes, op_columns, op_devices
 from stepwatch.consumer.flatten.tree import Tree
@@ -72,7 +72,7 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
         **outputs.columns(*_BUFFER_KIND, under=_OUTPUT_BUFFER),
         ptr_high=pc.shift_right(ptr, pa.scalar(32, pa.uint64())),
     )
-    return {
+    copied = {
         "internal.traces": keys.append_column("trace_id", pa.array(ids)),
         "internal.profiled_ops": profiled_op_rows(tree.traces, keys, ids),
         "internal.devices": of_traces(
@@ -82,6 +82,13 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
             thread_names=devices.mapping("thread_names"),
             op_device=device_names,
         ),
+        "internal.node_references": of_nodes(
+            references.parent,
+            reference_index=references.index,
+            **references.columns(*_BUFFER_KIND, "allocation_id", "ptr"),
+        ),
+    }
+    return {name: copy_rows(rows) for name, rows in copied.items()} | {
         "internal.name_kinds": name_kinds,
         "internal.size_kinds": size_kinds,
         "internal.nodes": of_nodes(
@@ -89,30 +96,27 @@ def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
             device_index=devices.index.astype(np.int32)[nodes.parent],
             name_kind=node_names,
             size_kind=node_sizes,
-            thread_id=nodes["thread_id"],
+            thread_id=copy_values(nodes["thread_id"]),
             **_timings(nodes),
         ),
         "internal.memory_kinds": memory_kinds,
         "internal.node_memory": of_nodes(
-            memory.parent, kind=memory_kind, **memory.columns("allocator_bytes_in_use")
+            memory.parent,
+            kind=memory_kind,
+            allocator_bytes_in_use=copy_values(memory["allocator_bytes_in_use"]),
         ),
         "internal.allocation_kinds": allocation_kinds,
         "internal.node_allocations": of_nodes(
             memory.parent[allocations.parent],
             kind=allocation_kind,
-            alloc_micros=allocations["alloc_micros"],
+            alloc_micros=copy_values(allocations["alloc_micros"]),
         ),
         "internal.output_kinds": output_kinds,
         "internal.node_outputs": of_nodes(
             outputs.parent,
             kind=output_kind,
-            allocation_id=outputs[_OUTPUT_BUFFER + "allocation_id"],
+            allocation_id=copy_values(outputs[_OUTPUT_BUFFER + "allocation_id"]),
             ptr_low=ptr.cast(pa.uint32(), safe=False),
-        ),
-        "internal.node_references": of_nodes(
-            references.parent,
-            reference_index=references.index,
-            **references.columns(*_BUFFER_KIND, "allocation_id", "ptr"),
         ),
     }
 
@@ -131,7 +135,7 @@ def _timings(nodes: Level) -> dict[str, Ints]:
     past_mark = np.maximum(nodes.ints("all_start_nanos"), 0) % 1000
     columns = {}
     for name in _TIMINGS:
-        columns[f"{name}_nanos"] = nanos = nodes.ints(f"{name}_nanos")
+        columns[f"{name}_nanos"] = nanos = nodes.ints(f"{name}_nanos").copy()
         # Unsigned, so that adding to the largest time cannot overflow.
         expected = np.maximum(nanos, 0).view(np.uint64)
         if name.endswith("_rel"):

@@ -76,7 +76,7 @@ class Tree:
         usable = (self.start_ns >= 0) & (on_wall_clock | ~has_wall_clock[self.node_trace])
         trace, start = self.node_trace[usable], self.start_ns[usable].astype(np.uint64)
         end = start + np.maximum(self.duration_ns[usable], 0).astype(np.uint64)
-        first, last = np.full(count, np.iinfo(np.uint64).max), np.zeros(count, np.uint64)
+        first, last = np.full(count, np.iinfo(np.uint64).max, np.uint64), np.zeros(count, np.uint64)
         np.minimum.at(first, trace, start)
         np.maximum.at(last, trace, end)
         return pa.array((last - first) / 1e6, mask=last == 0)
