@@ -86,12 +86,12 @@ def screen(buckets: Buckets, least: float = LEAST_STRAIGHTNESS) -> list[tuple[Cu
         curves = _draw(sizes, np.array([buckets.read_means(measure) for measure in (0, 1)]))
     else:
         curves = _draw(sizes, sizes[MEAN:PHASE])
-    straightness, spread = _measure_straightness(curves, len(buckets))
+    straightness, bend = _fit(curves, len(buckets))
     if straightness.max() < least:
         return []
     # The cleanest curve is chosen, not the straightest, which may only hide its bend in noise.
     # An envelope is smooth by construction, so it has to be clearly cleaner.
-    noise = 1.001 - straightness - ((curves - curves[:, -1:]) @ _BEND) ** 2 / (spread + 1)
+    noise = 1.001 - straightness - bend
     doubt = np.where(straightness >= least, noise * _WIDTHS, np.inf)
     return [
         (_CURVES[row], WINDOWS[column])
@@ -106,14 +106,14 @@ def screen_together(stacked: Buckets, least: float) -> Bools:
     if passing.any():
         sizes = stacked.sizes[:, passing]
         curves = _draw(sizes, sizes[MEAN:PHASE]).swapaxes(0, 1)
-        passing[passing] = _measure_straightness(curves, len(stacked))[0].max(axis=(1, 2)) >= least
+        passing[passing] = _fit(curves, len(stacked))[0].max(axis=(1, 2)) >= least
     return passing
 
 
 def _has_room_to_rise(sizes: NDArray[np.float32]) -> Bools:
     floors = sizes[LOW:HIGH].min(axis=-1).astype(np.float64)
     room = sizes[HIGH:MEAN].max(axis=-1) - floors
-    has_room: Bools = np.logical_or(*(room >= np.maximum(LEAST_BYTES, LEAST_SHARE * floors)))
+    has_room: Bools = np.logical_or(*_is_enough(room, floors))
     return has_room
 
 
@@ -130,11 +130,20 @@ def _draw(sizes: NDArray[np.float32], means: NDArray[np.floating]) -> Floats:
     return curves
 
 
-def _measure_straightness(curves: Floats, count: int) -> tuple[Floats, Floats]:
-    """By curve and window, with the spread. It is 0 for one that does not rise enough."""
+def _fit(curves: Floats, count: int) -> tuple[Floats, Floats]:
+    """By curve and window, the shares of variance that a line and a bend explain.
+
+    The line's is 0 for one that does not rise enough.
+    """
     latest = curves[..., -1:]
     curves = curves - latest
     trend = curves @ _TREND
-    rising = trend * _RISE_PER_TREND >= np.maximum(LEAST_BYTES, LEAST_SHARE * latest)
-    spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS
-    return (rising & _USABLE[count]) * trend * trend / (spread + 1), spread
+    rising = _is_enough(trend * _RISE_PER_TREND, latest) & _USABLE[count]
+    if not rising.any():
+        return np.zeros_like(trend), np.zeros_like(trend)
+    spread = (curves * curves) @ _INSIDE - (curves @ _INSIDE) ** 2 / _LENGTHS + 1
+    return rising * trend * trend / spread, (curves @ _BEND) ** 2 / spread
+
+
+def _is_enough(rises: Floats, sizes: Floats) -> Bools:
+    return rises >= np.maximum(LEAST_BYTES, LEAST_SHARE * sizes)
