@@ -163,7 +163,7 @@ class Settings(BaseModel):
         512,
         ge=128,
         description="DuckDB's memory limit, shared by ingest and queries. "
-        "It uses one core for each 128 MiB, at most.",
+        "A quarter of it stays in use as a cache. It uses one core for each 128 MiB, at most.",
     )
     query_seconds: float = Field(30, gt=0, description="A query is stopped after this long.")
     query_rows: int = Field(100_000, gt=0, description="A result is cut after this many rows.")

@@ -1,9 +1,16 @@
 import weakref
+from contextlib import closing
 
+import duckdb
 import numpy as np
 import pyarrow as pa
+import pytest
 
-from stepwatch.store.database import append
+from stepwatch.store.database import Store, append
+
+CACHE = """
+    SELECT memory_usage_bytes >> 20, temporary_storage_bytes, current_setting('memory_limit')
+    FROM duckdb_memory() WHERE tag = 'BASE_TABLE'"""
 
 
 def test_open_transaction_does_not_keep_appended_rows(pipeline):
@@ -15,3 +22,19 @@ def test_open_transaction_does_not_keep_appended_rows(pipeline):
         del numbers
         assert alive() is None
         assert db.execute("SELECT sum(n) FROM numbers").fetchall() == [(499_500,)]
+
+
+def test_cache_is_trimmed_to_a_quarter_of_the_limit_but_not_beside_a_query(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepwatch.store.database._TRIM_SECONDS", 0)
+    with closing(Store(tmp_path, memory_mb=128)) as store:
+        with store.cursor() as db:
+            db.execute("CREATE TABLE noise AS SELECT hash(range) AS n FROM range(8000000)")
+            total = db.execute("CHECKPOINT; SELECT sum(n) FROM noise").fetchone()
+            store.trim_cache()
+            assert db.execute(CACHE).fetchone()[0] >= 60
+        store.trim_cache()
+        with store.cursor() as db:
+            assert db.execute(CACHE).fetchone() == (pytest.approx(32, abs=2), 0, "128.0 MiB")
+            assert db.execute("SELECT sum(n) FROM noise").fetchone() == total
+            with pytest.raises(duckdb.InvalidInputException, match="locked"):
+                db.execute("SET allowed_configs = ['enable_external_access']")

@@ -27,6 +27,7 @@ def test_nothing_but_reading_is_possible(pipeline, tmp_path, monkeypatch):
         "CREATE TEMP TABLE t AS SELECT 1",
         "ATTACH 'other.db'",
         "SET threads = 1",
+        "SET memory_limit = '100GB'",
         "INSTALL httpfs",
         "FROM checkpoint()",
         "SELECT (SELECT 1 FROM system.main.CHECKPOINT())",

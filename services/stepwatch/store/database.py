@@ -4,6 +4,7 @@ import glob
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,9 +25,13 @@ FILE_NAME = "stepwatch.duckdb"
 _STAGING = "staging"
 # What DuckDB needs for each of its threads. With more threads, large queries run out of memory.
 _THREAD_MB = 128
+_CACHE_SHARE, _TRIM_SECONDS = 0.25, 20
+_MEMORY_USE = """
+    SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')
+    FROM duckdb_memory()"""
 
-# The order matters: nothing can be set after the last. With `common_subplan`, a query that reads a
-# view of traces twice would first copy all its recent rows into memory.
+# The order matters: after the last, only `trim_cache` can set anything. With `common_subplan`, a
+# query that reads a view of traces twice would first copy all its recent rows into memory.
 _LOCK_DOWN = """
     SET GLOBAL allowed_directories = [{folders}];
     SET GLOBAL threads = least(current_setting('threads'), {most_threads});
@@ -34,6 +39,7 @@ _LOCK_DOWN = """
     SET GLOBAL TimeZone = 'UTC';
     SET GLOBAL python_enable_replacements = false;
     SET GLOBAL enable_external_access = false;
+    SET GLOBAL allowed_configs = ['memory_limit'];
     SET GLOBAL lock_configuration = true"""
 
 # Failures of the disk, of memory or of the instance, as opposed to faults in our SQL.
@@ -84,6 +90,7 @@ class Store:
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
+        self._next_trim = time.monotonic() + _TRIM_SECONDS
         shutil.rmtree(folder / _STAGING, ignore_errors=True)
         self._db: DuckDBPyConnection | None = self._open()
 
@@ -170,6 +177,25 @@ class Store:
             return self._changed.wait_for(
                 lambda: readers.isdisjoint(self._holds | self._cursors), seconds
             )
+
+    def trim_cache(self) -> None:
+        """DuckDB keeps every block that it writes until it meets its limit, and few are read again.
+
+        Only a lower limit makes it drop the oldest, so this acts while no query can feel that. It
+        does nothing if it is not yet due, or the store is in use: call it often.
+        """
+        with self._changed:
+            if self._cursors or time.monotonic() < self._next_trim:
+                return
+            self._next_trim = time.monotonic() + _TRIM_SECONDS
+            with self.cursor() as db:
+                [(used, cached)] = db.execute(_MEMORY_USE).fetchall()
+                excess = cached - int(self._memory_mb * 2**20 * _CACHE_SHARE)
+                if excess > 0:
+                    # If it cannot drop that much, it leaves the limit as it was.
+                    with suppress(duckdb.OutOfMemoryException):
+                        db.execute(f"SET memory_limit = '{used - excess}B'")
+                    db.execute(f"SET memory_limit = '{self._memory_mb}MiB'")
 
     def reopen(self) -> None:
         """A failed checkpoint, or a query that ran out of memory, can invalidate the instance."""
