@@ -1,8 +1,10 @@
+import platform
 import weakref
 from contextlib import closing
 
 import duckdb
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -38,3 +40,15 @@ def test_cache_is_trimmed_to_a_quarter_of_the_limit_but_not_beside_a_query(tmp_p
             assert db.execute("SELECT sum(n) FROM noise").fetchone() == total
             with pytest.raises(duckdb.InvalidInputException, match="locked"):
                 db.execute("SET allowed_configs = ['enable_external_access']")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps them")
+def test_trimming_gives_back_free_pages_from_the_middle_of_the_heap(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepwatch.store.database._TRIM_SECONDS", 0)
+    with closing(Store(tmp_path)) as store:
+        store.trim_cache()
+        pieces = [b"x" * 2**16 for _ in range(1600)]
+        del pieces[::2]
+        before = psutil.Process().memory_info().rss
+        store.trim_cache()
+        assert before - psutil.Process().memory_info().rss > len(pieces) * 2**16 / 2

@@ -18,6 +18,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store import archive
 from stepwatch.store.comments import apply_comments
+from stepwatch.store.heap import release_free_pages
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
 from stepwatch.store.turns import Turns
 
@@ -25,7 +26,7 @@ FILE_NAME = "stepwatch.duckdb"
 _STAGING = "staging"
 # What DuckDB needs for each of its threads. With more threads, large queries run out of memory.
 _THREAD_MB = 128
-_CACHE_SHARE, _TRIM_SECONDS = 0.25, 20
+_CACHE_SHARE, _TRIM_SECONDS = 0.25, 10
 _MEMORY_USE = """
     SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')
     FROM duckdb_memory()"""
@@ -182,7 +183,8 @@ class Store:
         """DuckDB keeps every block that it writes until it meets its limit, and few are read again.
 
         Only a lower limit makes it drop the oldest, so this acts while no query can feel that. It
-        does nothing if it is not yet due, or the store is in use: call it often.
+        also gives back the heap's free pages. It does nothing if it is not yet due, or the store is
+        in use: call it often.
         """
         with self._changed:
             if self._cursors or time.monotonic() < self._next_trim:
@@ -196,6 +198,7 @@ class Store:
                     with suppress(duckdb.OutOfMemoryException):
                         db.execute(f"SET memory_limit = '{used - excess}B'")
                     db.execute(f"SET memory_limit = '{self._memory_mb}MiB'")
+        release_free_pages()
 
     def reopen(self) -> None:
         """A failed checkpoint, or a query that ran out of memory, can invalidate the instance."""
