@@ -1,5 +1,6 @@
 import platform
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import duckdb
@@ -8,6 +9,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
+from stepwatch.errors import UnavailableError
 from stepwatch.store.database import Store, append
 
 CACHE = """
@@ -26,20 +28,57 @@ def test_open_transaction_does_not_keep_appended_rows(pipeline):
         assert db.execute("SELECT sum(n) FROM numbers").fetchall() == [(499_500,)]
 
 
-def test_cache_is_trimmed_to_a_quarter_of_the_limit_but_not_beside_a_query(tmp_path, monkeypatch):
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """A store with twice the cache that it keeps, which is always due for a trim."""
     monkeypatch.setattr("stepwatch.store.database._TRIM_SECONDS", 0)
     with closing(Store(tmp_path, memory_mb=128)) as store:
         with store.cursor() as db:
             db.execute("CREATE TABLE noise AS SELECT hash(range) AS n FROM range(8000000)")
-            total = db.execute("CHECKPOINT; SELECT sum(n) FROM noise").fetchone()
-            store.trim_cache()
+            db.execute("CHECKPOINT; SELECT sum(n) FROM noise").fetchall()
             assert db.execute(CACHE).fetchone()[0] >= 60
-        store.trim_cache()
-        with store.cursor() as db:
-            assert db.execute(CACHE).fetchone() == (pytest.approx(32, abs=2), 0, "128.0 MiB")
-            assert db.execute("SELECT sum(n) FROM noise").fetchone() == total
-            with pytest.raises(duckdb.InvalidInputException, match="locked"):
-                db.execute("SET allowed_configs = ['enable_external_access']")
+        yield store
+
+
+def test_cache_is_trimmed_to_a_quarter_of_the_limit_beside_an_open_transaction(cached):
+    with cached.transaction() as db:
+        total = db.execute("SELECT sum(n) FROM noise").fetchall()
+        cached.trim_cache()
+        assert db.execute(CACHE).fetchone() == (pytest.approx(32, abs=2), 0, "128.0 MiB")
+        assert db.execute("SELECT sum(n) FROM noise").fetchall() == total
+    with cached.cursor() as db, pytest.raises(duckdb.InvalidInputException, match="locked"):
+        db.execute("SET allowed_configs = ['enable_external_access']")
+
+
+def test_trimming_waits_while_much_memory_is_at_work(cached):
+    with cached.cursor() as db:
+        db.execute("CREATE TEMP TABLE work AS SELECT hash(range) FROM range(3000000)")
+        cached.trim_cache()
+        assert db.execute(CACHE).fetchone()[0] >= 60
+    cached.trim_cache()
+    with cached.cursor() as db:
+        assert db.execute(CACHE).fetchone()[0] <= 34
+
+
+def test_trimming_fails_no_query_beside_it(cached):
+    def ask():
+        with cached.cursor() as db:
+            query = "SELECT count(DISTINCT n % 1000000), sum(n) FROM noise"
+            return {db.execute(query).fetchone() for _ in range(4)}
+
+    with ThreadPoolExecutor(1) as pool:
+        answers = pool.submit(ask)
+        while not answers.done():
+            cached.trim_cache()
+    assert len(answers.result()) == 1
+
+
+def test_failed_trim_is_not_tried_again_at_once(cached, monkeypatch):
+    monkeypatch.setattr("stepwatch.store.database._TRIM_SECONDS", 3600)
+    cached.close()
+    with pytest.raises(UnavailableError, match="closed"):
+        cached.trim_cache()
+    cached.trim_cache()
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps them")

@@ -30,6 +30,7 @@ _CACHE_SHARE, _TRIM_SECONDS = 0.25, 10
 _MEMORY_USE = """
     SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')
     FROM duckdb_memory()"""
+_SQUEEZE = "SET memory_limit = '{bytes}B'; SET memory_limit = '{mb}MiB'"
 
 # The order matters: after the last, only `trim_cache` can set anything. With `common_subplan`, a
 # query that reads a view of traces twice would first copy all its recent rows into memory.
@@ -182,22 +183,24 @@ class Store:
     def trim_cache(self) -> None:
         """DuckDB keeps every block that it writes until it meets its limit, and few are read again.
 
-        Only a lower limit makes it drop the oldest, so this acts while no query can feel that. It
-        also gives back the heap's free pages. It does nothing if it is not yet due, or the store is
-        in use: call it often.
+        Only a lower limit makes it drop the oldest. For that moment, the cache that is kept is all
+        the room that queries have, so it waits for large ones to end. It also gives back the heap's
+        free pages. It does nothing if it is not yet due: call it often.
         """
-        with self._changed:
-            if self._cursors or time.monotonic() < self._next_trim:
+        if time.monotonic() < self._next_trim:
+            return
+        # Set first, so that a broken store fails this once, and its caller gets on to `reopen`.
+        self._next_trim = time.monotonic() + _TRIM_SECONDS
+        kept = int(self._memory_mb * 2**20 * _CACHE_SHARE)
+        with self.cursor() as db:
+            [(used, cached)] = db.execute(_MEMORY_USE).fetchall()
+            if used - cached > kept / 2:
+                self._next_trim = 0
                 return
-            self._next_trim = time.monotonic() + _TRIM_SECONDS
-            with self.cursor() as db:
-                [(used, cached)] = db.execute(_MEMORY_USE).fetchall()
-                excess = cached - int(self._memory_mb * 2**20 * _CACHE_SHARE)
-                if excess > 0:
-                    # If it cannot drop that much, it leaves the limit as it was.
-                    with suppress(duckdb.OutOfMemoryException):
-                        db.execute(f"SET memory_limit = '{used - excess}B'")
-                    db.execute(f"SET memory_limit = '{self._memory_mb}MiB'")
+            if cached > kept:
+                # If it cannot drop that much, it leaves the limit as it was.
+                with suppress(duckdb.OutOfMemoryException):
+                    db.execute(_SQUEEZE.format(bytes=used - cached + kept, mb=self._memory_mb))
         release_free_pages()
 
     def reopen(self) -> None:
