@@ -53,7 +53,7 @@ LANE_KERNEL: Lane
 LANE_COPY: Lane
 
 class Payload(_message.Message):
-    __slots__ = ("heartbeat", "steps", "traces", "debug", "operations", "samples", "diagnoses", "drops")
+    __slots__ = ("heartbeat", "steps", "traces", "debug", "operations", "samples", "diagnoses", "logs", "utilization", "drops")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TRACES_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,8 @@ class Payload(_message.Message):
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     DIAGNOSES_FIELD_NUMBER: _ClassVar[int]
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    UTILIZATION_FIELD_NUMBER: _ClassVar[int]
     DROPS_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
     steps: _containers.RepeatedCompositeFieldContainer[Step]
@@ -69,8 +71,10 @@ class Payload(_message.Message):
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
     samples: _containers.RepeatedCompositeFieldContainer[Step]
     diagnoses: _containers.RepeatedCompositeFieldContainer[Diagnosis]
+    logs: _containers.RepeatedCompositeFieldContainer[Log]
+    utilization: _containers.RepeatedCompositeFieldContainer[Utilization]
     drops: _containers.RepeatedCompositeFieldContainer[Drop]
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ..., debug: _Optional[_Union[_debug_pb2.Debug, _Mapping]] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., diagnoses: _Optional[_Iterable[_Union[Diagnosis, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Drop, _Mapping]]] = ...) -> None: ...
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., traces: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ..., debug: _Optional[_Union[_debug_pb2.Debug, _Mapping]] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., diagnoses: _Optional[_Iterable[_Union[Diagnosis, _Mapping]]] = ..., logs: _Optional[_Iterable[_Union[Log, _Mapping]]] = ..., utilization: _Optional[_Iterable[_Union[Utilization, _Mapping]]] = ..., drops: _Optional[_Iterable[_Union[Drop, _Mapping]]] = ...) -> None: ...
 
 class Drop(_message.Message):
     __slots__ = ("at_micros", "reason", "count")
@@ -83,7 +87,7 @@ class Drop(_message.Message):
     def __init__(self, at_micros: _Optional[int] = ..., reason: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("at_micros", "status", "tags", "error", "traceback", "exit_code", "signal", "host", "pid", "started_at_micros", "phase")
+    __slots__ = ("at_micros", "status", "tags", "error", "traceback", "exit_code", "signal", "host", "pid", "started_at_micros", "phase", "command", "git_commit", "gpu_model")
     class TagsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +106,9 @@ class Heartbeat(_message.Message):
     PID_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_MICROS_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    GIT_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    GPU_MODEL_FIELD_NUMBER: _ClassVar[int]
     at_micros: int
     status: Status
     tags: _containers.ScalarMap[str, str]
@@ -113,10 +120,13 @@ class Heartbeat(_message.Message):
     pid: int
     started_at_micros: int
     phase: Phase
-    def __init__(self, at_micros: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ..., exit_code: _Optional[int] = ..., signal: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ...) -> None: ...
+    command: str
+    git_commit: str
+    gpu_model: str
+    def __init__(self, at_micros: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ..., exit_code: _Optional[int] = ..., signal: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., command: _Optional[str] = ..., git_commit: _Optional[str] = ..., gpu_model: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory", "traced")
+    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory", "traced", "gap_nanos", "sync_wait_nanos")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +134,8 @@ class Step(_message.Message):
     DURATION_NANOS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     TRACED_FIELD_NUMBER: _ClassVar[int]
+    GAP_NANOS_FIELD_NUMBER: _ClassVar[int]
+    SYNC_WAIT_NANOS_FIELD_NUMBER: _ClassVar[int]
     id: int
     number: int
     phase: Phase
@@ -131,7 +143,35 @@ class Step(_message.Message):
     duration_nanos: int
     memory: _containers.RepeatedCompositeFieldContainer[Memory]
     traced: bool
-    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., traced: bool = ...) -> None: ...
+    gap_nanos: int
+    sync_wait_nanos: int
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., traced: bool = ..., gap_nanos: _Optional[int] = ..., sync_wait_nanos: _Optional[int] = ...) -> None: ...
+
+class Log(_message.Message):
+    __slots__ = ("step", "metrics")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    metrics: _containers.RepeatedCompositeFieldContainer[Metric]
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ...) -> None: ...
+
+class Metric(_message.Message):
+    __slots__ = ("name", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    value: float
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Utilization(_message.Message):
+    __slots__ = ("at_micros", "device", "percent")
+    AT_MICROS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PERCENT_FIELD_NUMBER: _ClassVar[int]
+    at_micros: int
+    device: str
+    percent: float
+    def __init__(self, at_micros: _Optional[int] = ..., device: _Optional[str] = ..., percent: _Optional[float] = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("allocator", "peak_bytes", "held_bytes", "limit_bytes", "method", "reserved_bytes")
