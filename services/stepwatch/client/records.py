@@ -2,14 +2,39 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.importers.step_stats import parse_binary
 from stepwatch.wire.times import first_start_micros
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Diagnosis, Payload, Phase, Step, Trace
+
+# How long a step is held back for its wait to be read from a device.
+_SYNC_WAIT_MICROS = 2_000_000
+
+
+class Pending(Protocol):
+    """A number that a device has yet to compute. Both methods may raise, as after its failure."""
+
+    def is_ready(self) -> bool: ...
+
+    def read(self) -> float: ...
+
+
+def _is_settled(value: float | Pending | None) -> bool:
+    with suppress(Exception):
+        return value is None or isinstance(value, float | int) or value.is_ready()
+    return True
+
+
+def _read_if_ready(value: Pending) -> float | None:
+    with suppress(Exception):
+        return value.read() if value.is_ready() else None
+    return None
 
 
 @dataclass(slots=True)
@@ -49,9 +74,17 @@ class StepRecord(NamedTuple):
     identity: StepIdentity
     duration_nanos: int
     memory: list[Reading]
+    gap_nanos: int | None = None
+    sync_wait_nanos: int | Pending | None = None
+
+    def is_ready(self) -> bool:
+        if _is_settled(self.sync_wait_nanos):
+            return True
+        return time.time_ns() // 1000 > (self.identity.ended_at_micros or 0) + _SYNC_WAIT_MICROS
 
     def add_to(self, payload: Payload) -> None:
-        identity = self.identity
+        identity, wait = self.identity, self.sync_wait_nanos
+        waited = wait if wait is None or isinstance(wait, int) else _read_if_ready(wait)
         step = payload.steps.add(
             id=identity.id,
             number=identity.number,
@@ -59,8 +92,33 @@ class StepRecord(NamedTuple):
             started_at_micros=identity.started_at_micros,
             duration_nanos=self.duration_nanos,
             traced=identity.traces > 0,
+            gap_nanos=self.gap_nanos,
+            sync_wait_nanos=None if waited is None else max(int(waited), 0),
         )
         _add_memory(step, self.memory)
+
+
+class LogRecord(NamedTuple):
+    identity: StepIdentity
+    values: list[tuple[str, float | Pending]]
+    drop: Callable[[str], None]
+
+    def is_ready(self) -> bool:
+        return all(_is_settled(value) for _, value in self.values)
+
+    def add_to(self, payload: Payload) -> None:
+        log, identity = payload.logs.add(), self.identity
+        step = log.step
+        step.id, step.phase = identity.id, identity.phase
+        step.started_at_micros = identity.started_at_micros
+        if identity.number is not None:
+            step.number = identity.number
+        for name, value in self.values:
+            number = value if isinstance(value, float) else _read_if_ready(value)
+            if number is None:
+                self.drop("logged numbers that their device did not deliver")
+            else:
+                log.metrics.add(name=name, value=number)
 
 
 class SampleRecord(NamedTuple):

@@ -14,12 +14,20 @@ from stepwatch.client.diagnose.diagnoser import Diagnoser
 from stepwatch.client.ending import Ending, describe
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.client.measure.meter import Meter
+from stepwatch.client.metrics import MetricFilter
 from stepwatch.client.monitor import Monitor
 from stepwatch.client.options import Options, as_name
-from stepwatch.client.records import DiagnosisRecord, SampleRecord, StepIdentity, TraceRecord
+from stepwatch.client.records import (
+    DiagnosisRecord,
+    LogRecord,
+    SampleRecord,
+    StepIdentity,
+    TraceRecord,
+)
 from stepwatch.client.sender import Sender
 from stepwatch.client.spool import Spool
 from stepwatch.client.steps import StepBook
+from stepwatch.client.sync_wait import SyncWait
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.frames import remove_source
 from stepwatch.wire.out_of_memory import is_out_of_memory
@@ -57,6 +65,11 @@ class Reporter:
         self.step: ContextVar[StepIdentity | None] = ContextVar("step", default=None)
         self.operation: ContextVar[Any] = ContextVar("operation", default=None)
         self.open_steps: dict[int, tuple[StepIdentity, int]] = {}
+        self.open_passes: dict[int, Any] = {}
+        """The timer of each thread's pass through `run.iterate`."""
+        self.last_step: StepIdentity | None = None
+        self.last_end_nanos: int | None = None
+        self.sync_wait = SyncWait()
         self.steps_begun = 0
         self.phase = PHASE_TRAIN
         """That of the latest step or request, which samples take."""
@@ -71,6 +84,7 @@ class Reporter:
         self._ending: Ending | None = None
         self._asked_to_end_at = -float(_IGNORED_SECONDS)
         self.sender = Sender(options, self._heartbeat)
+        self._metrics = MetricFilter(self.sender.drop)
         self._diagnoser: Diagnoser | None = None
         # A forked child is asked by its parent.
         if options.diagnose and parent is None:
@@ -88,6 +102,15 @@ class Reporter:
             return step
         others = list(self.open_steps.values())
         return others[0][0] if len(others) == 1 and others[0][1] != threading.get_ident() else None
+
+    def log(self, values: Mapping[str, object], step: StepIdentity | None = None) -> None:
+        """By default with the open step, else with the latest. It never waits for a device."""
+        if accepted := self._metrics.accept(values):
+            step = step or self.current_step() or self.last_step
+            if step is None:
+                now = time.time_ns() // 1000
+                step = StepIdentity(self.book.next_id(), None, self.phase, now, timed=False)
+            self.sender.add_log(LogRecord(step, accepted, self.sender.drop))
 
     def add_trace(self, step: StepIdentity, content: bytes, read: Callable[[bytes], Trace]) -> None:
         self.sender.add_trace(TraceRecord(step, step.traces, content, read))
@@ -134,6 +157,7 @@ class Reporter:
             else:
                 self.sender.close()
         finally:
+            self.sync_wait.close()
             self._monitor.release(self)
 
     def forsake(self) -> None:

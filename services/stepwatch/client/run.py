@@ -8,13 +8,14 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from stepwatch.client.ending import Ending, exits
+from stepwatch.client.loop import Item, Loop, SizedLoop
 from stepwatch.client.options import Options, as_name, as_text, read_options
 from stepwatch.client.records import find_start_micros, read_step_stats
 from stepwatch.client.reporter import Reporter
@@ -83,6 +84,27 @@ class Run:
         """
         return StepTimer(self._lookup, _phase(phase) or _default_phase(), _number(step))
 
+    def iterate(
+        self, items: Iterable[Item], phase: str | None = None, start: int | None = None
+    ) -> Iterable[Item]:
+        """Make each pass of a `for` loop a step. The wait for the next item is its gap.
+
+        `start` is the first step's number, for a job that resumes.
+        """
+        given, kind = _phase(phase), SizedLoop if isinstance(items, Sized) else Loop
+        return kind(self._lookup, items, lambda: given or _default_phase(), _number(start))
+
+    def log(self, values: Mapping[str, object] | None = None, /, **numbers: object) -> None:
+        """Store numbers with the open step, or else the latest. A tensor may stay on its device.
+
+        `samples` and `tokens` count what the step processed, and give its throughput.
+        """
+        if not isinstance(values, Mapping | None):
+            warn_once("log", "log takes numbers by name, as in `run.log(loss=loss)`")
+            values = None
+        if (reporter := self._lookup()) is not None:
+            reporter.log({**values, **numbers} if values else numbers)
+
     def operation(self, name: str, phase: str | None = None) -> OperationTimer:
         """Time a piece of work, with `with`, `async with`, or as a decorator."""
         caller = sys._getframe(1)
@@ -111,6 +133,18 @@ class Run:
             start = find_start_micros(content)
             traced = reporter.book.add_traced(given or PHASE_TRAIN, number, start)
         reporter.add_trace(traced, content, read_step_stats)
+
+    def trainer_callback(self) -> Any:
+        """A callback for Hugging Face's Trainer, which makes each optimizer step a step."""
+        from stepwatch.client.adapters.huggingface import make_callback
+
+        return make_callback(self._lookup)
+
+    def lightning_callback(self) -> Any:
+        """A callback for Lightning's Trainer, which makes each optimizer step a step."""
+        from stepwatch.client.adapters.lightning import make_callback
+
+        return make_callback(self._lookup)
 
     def keras_callback(self) -> Any:
         """A Keras 3 callback for `fit`, `evaluate` and `predict`, which makes each batch a step."""

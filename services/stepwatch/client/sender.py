@@ -4,8 +4,9 @@ import mmap
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Protocol
 
 from stepwatch.client.delivery.background import Background, guarded
@@ -13,7 +14,7 @@ from stepwatch.client.delivery.drops import spool_drops
 from stepwatch.client.delivery.spool_files import HEARTBEAT, RECORDS
 from stepwatch.client.delivery.trace_queue import TraceQueue
 from stepwatch.client.options import Options
-from stepwatch.client.records import TraceRecord
+from stepwatch.client.records import LogRecord, StepRecord, TraceRecord
 from stepwatch.client.shipper import Shipper
 from stepwatch.client.spool import Losses, Spool
 from stepwatch.client.warn import warn_once
@@ -29,6 +30,7 @@ _OUTAGE_SECONDS = 60
 _THREAD_RETRY_SECONDS = 10
 _CLOSE_SECONDS = 4
 _LEAST_TRACE_SECONDS = 0.25
+_DEVICE_POLL_SECONDS = 0.01
 _MOST_RECORDS = 200_000
 _RECORDS_AT_ONCE = 5_000
 _RESERVE_BYTES = 8 << 20
@@ -49,6 +51,7 @@ class Sender:
         self.spool = Spool(options.spool, options.destination, options.spool_bytes)
         self.spool.open()
         self._steps: deque[Record] = deque()
+        self._logs: deque[Record] = deque()
         self._operations: deque[Record] = deque()
         self._traces = TraceQueue(lambda trace: self._seal(TOPIC_STEP_STATS, trace, 1), self.drop)
         self._drops: Losses = Counter()
@@ -67,6 +70,9 @@ class Sender:
     def add_step(self, record: Record) -> None:
         """A step, or anything else for the steps topic."""
         self._add(self._steps, record, "steps")
+
+    def add_log(self, record: LogRecord) -> None:
+        self._add(self._logs, record, "logged numbers")
 
     def add_operation(self, record: Record) -> None:
         self._add(self._operations, record, "operations")
@@ -130,7 +136,7 @@ class Sender:
 
     def _run_ticks(self) -> None:
         while not self._closing.is_set():
-            self._seal_summaries(with_heartbeat=time.monotonic() >= self._beat_at)
+            self._seal_summaries(time.monotonic() >= self._beat_at, only_ready=True)
             guarded(self._tend_adopted)
             with suppress(MemoryError):
                 self._closing.wait(_TICK_SECONDS)
@@ -153,9 +159,17 @@ class Sender:
         self._shipper.wake()
 
     def _seal_everything(self, trace_seconds: float) -> None:
-        self._seal_summaries(with_heartbeat=True)
+        if self._closing.is_set():
+            guarded(self._wait_for_logs)
+        self._seal_summaries(with_heartbeat=True, only_ready=False)
         guarded(lambda: self._traces.drain(trace_seconds, self._tracer.is_running()))
         guarded(self._seal_drops)
+
+    def _wait_for_logs(self) -> None:
+        deadline = time.monotonic() + _CLOSE_SECONDS / 2
+        with self._sealing:
+            while self._logs and not _is_ready(self._logs[-1]) and time.monotonic() < deadline:
+                time.sleep(_DEVICE_POLL_SECONDS)
 
     def _deliver(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -190,19 +204,19 @@ class Sender:
                 "or `stepwatch resend`, will send them",
             )
 
-    def _seal_summaries(self, with_heartbeat: bool) -> None:
+    def _seal_summaries(self, with_heartbeat: bool, only_ready: bool) -> None:
+        """A number that a device has yet to compute stays in its queue, until closing."""
         with self._sealing:
-            guarded(lambda: self._seal_queue(TOPIC_STEPS, self._steps))
-            guarded(lambda: self._seal_queue(TOPIC_OPERATIONS, self._operations))
+            steps = (self._steps, only_ready), (self._logs, not self._closing.is_set())
+            guarded(lambda: self._seal_queues(TOPIC_STEPS, *steps))
+            guarded(lambda: self._seal_queues(TOPIC_OPERATIONS, (self._operations, False)))
             if with_heartbeat:
                 guarded(self._seal_heartbeat)
             guarded(self._seal_drops)
 
-    def _seal_queue(self, topic: Topic, queue: deque[Record]) -> None:
-        waiting = len(queue)
-        while waiting:
-            records = [queue.popleft() for _ in range(min(waiting, _RECORDS_AT_ONCE))]
-            waiting -= len(records)
+    def _seal_queues(self, topic: Topic, *queues: tuple[deque[Record], bool]) -> None:
+        waiting = chain.from_iterable(_take(queue, only_ready) for queue, only_ready in queues)
+        while records := list(islice(waiting, _RECORDS_AT_ONCE)):
             try:
                 payload = Payload()
                 for record in records:
@@ -236,6 +250,18 @@ class Sender:
     def _seal(self, topic: Topic, payload: Payload, records: int, kind: str = RECORDS) -> None:
         self.spool.add(self._sealer.seal(self._options.origin, topic, payload), records, kind)
         self._shipper.wake()
+
+
+def _is_ready(record: Record) -> bool:
+    return not isinstance(record, StepRecord | LogRecord) or record.is_ready()
+
+
+def _take(queue: deque[Record], only_ready: bool) -> Iterator[Record]:
+    """Those that are there now, in order."""
+    for _ in range(len(queue)):
+        if not queue or (only_ready and not _is_ready(queue[0])):
+            return
+        yield queue.popleft()
 
 
 def _reserve_address_space() -> mmap.mmap | None:

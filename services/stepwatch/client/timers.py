@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from stepwatch.client.adapters.profilers import Profiler, start_profiler
 from stepwatch.client.records import OperationRecord, StepIdentity, StepRecord
 from stepwatch.client.reporter import Reporter
-from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Phase
+from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Phase
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The reporter is looked up at each use, since a decorated function may be called after a fork.
@@ -21,7 +21,15 @@ Lookup = Callable[[], Reporter | None]
 
 
 class StepTimer:
-    __slots__ = ("_framework", "_lookup", "_number", "_open", "_phase", "_start_nanos")
+    __slots__ = (
+        "_framework",
+        "_gap_nanos",
+        "_lookup",
+        "_number",
+        "_open",
+        "_phase",
+        "_start_nanos",
+    )
 
     def __init__(
         self, lookup: Lookup, phase: Phase, number: int | None, framework: str | None = None
@@ -33,17 +41,26 @@ class StepTimer:
     def __enter__(self) -> None:
         if (reporter := self._lookup()) is None:
             return
+        if reporter.open_passes and (
+            outer := reporter.open_passes.pop(threading.get_ident(), None)
+        ):
+            # An evaluation ends the training step around it. A loop over epochs has no steps.
+            outer.end(keep=outer._phase != self._phase)
         reporter.steps_begun += 1
         every, profiler = reporter.options.trace_every, None
         if every and reporter.steps_begun % every == 0 and not reporter.open_steps:
             profiler = start_profiler(self._framework)
         memory = reporter.meter.begin()
         step = reporter.book.begin(self._phase, self._number)
+        last_end = None if reporter.open_steps else reporter.last_end_nanos
+        if self._phase == PHASE_TRAIN:
+            reporter.sync_wait.begin()
         reporter.open_steps[step.id] = (step, threading.get_ident())
         reporter.phase = self._phase
         self._open = (reporter, step, reporter.step.get(), memory, profiler)
         reporter.step.set(step)
         self._start_nanos = time.perf_counter_ns()
+        self._gap_nanos = None if last_end is None else self._start_nanos - last_end
 
     def __exit__(self, *exception: object) -> None:
         self.end(keep=True)
@@ -56,10 +73,13 @@ class StepTimer:
         reporter, step, outer, memory, profiler = opened
         step.ended_at_micros = time.time_ns() // 1000
         reporter.step.set(outer)
+        if keep:
+            reporter.last_step, reporter.last_end_nanos = step, now
         reporter.open_steps.pop(step.id, None)
         if keep:
-            nanos = now - self._start_nanos
-            record = StepRecord(step, nanos, reporter.meter.end(memory))
+            nanos, readings = now - self._start_nanos, reporter.meter.end(memory)
+            wait = reporter.sync_wait.end() if step.phase == PHASE_TRAIN else None
+            record = StepRecord(step, nanos, readings, self._gap_nanos, wait)
         else:
             reporter.book.discard(step)
         # After the memory is read, so that the profiler's own export is not in it.
