@@ -10,7 +10,7 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test faults fuzz torch deploy-tools lint generate check-generated bench gpu spark uv
+.PHONY: demo test faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
@@ -23,11 +23,18 @@ test: uv
 faults: uv
 	$(RUN) --group test python -m tests.faults --seed $(SEED) --count $(COUNT)
 
-# For the PyTorch tests. PyPI's build would bring several gigabytes of CUDA.
-torch:
+# For the PyTorch and JAX tests. PyPI's PyTorch would bring several gigabytes of CUDA, and
+# conda-forge's JAX an older PyTorch.
+torch: uv
 	test -x .tools/torch/bin/memray || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
 		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard memray \
 		lightning transformers accelerate
+	"$(UV)" pip install --quiet --compile-bytecode --python .tools/torch/bin/python jax
+
+# For benchmarks/joining.py, which measures them beside the client.
+rivals: torch
+	test -d .tools/rivals || .tools/torch/bin/python -m venv --system-site-packages .tools/rivals
+	.tools/rivals/bin/python -m pip install --quiet traceml-ai wandb
 
 # For the tests of deploy/ and compose.yaml.
 deploy-tools:
@@ -55,8 +62,8 @@ check-generated: uv
 
 # All of them take hours. BENCH picks some. Each exits 1 on a miss, and the rest still run.
 BENCH ?= ingest queries fleet flood history archive dashboard alert_pass listener client large_trace growth \
-	causes diagnosis_cost
-bench: uv
+	causes diagnosis_cost joining
+bench: uv rivals
 	@status=0; for name in $(BENCH); do \
 		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \
 	done; exit $$status
