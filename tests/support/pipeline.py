@@ -14,7 +14,7 @@ from stepwatch.topics.embedded import FILE_NAME
 from stepwatch.topics.transport import Transport
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS, TOPIC_STEPS
-from stepwatch.wire.v1.payload_pb2 import Memory, Payload, Step, Trace
+from stepwatch.wire.v1.payload_pb2 import Log, Memory, Metric, Payload, Step, Trace
 
 ORIGIN = Origin("job", "run", "0")
 START_MICROS = 1_800_000_000_000_000
@@ -26,6 +26,10 @@ def make_step(number=0, seconds=0.0, peak_bytes=None, **fields):
         fields["memory"] = [Memory(allocator="host", peak_bytes=peak_bytes, method="test")]
     start = START_MICROS + round(seconds * 1e6)
     return Step(**{"id": next(_ids), "number": number, "started_at_micros": start, **fields})
+
+
+def make_log(step, /, **numbers):
+    return Log(step=step, metrics=[Metric(name=k, value=v) for k, v in numbers.items()])
 
 
 def seal_steps(sealer, steps, origin=ORIGIN):

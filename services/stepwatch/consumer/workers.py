@@ -12,9 +12,10 @@ _TAKE_OUT = """
     WHERE stored.job = new.job AND stored.run = new.run AND stored.worker = new.worker
     RETURNING *"""
 
-_OF_HEARTBEAT = """arg_max_null(
-    COLUMNS('^(status|tags|error|traceback|exit_code|signal|host|pid|process_started_at)$'),
-    heartbeat_at)"""
+_CONTEXT = ("host", "pid", "command", "git_commit", "gpu_model")
+_ENDING = ("status", "error", "traceback", "exit_code", "signal")
+_OF_HEARTBEAT = f"""arg_max_null(
+    COLUMNS('^({"|".join((*_CONTEXT, *_ENDING))}|tags|process_started_at)$'), heartbeat_at)"""
 # A stored time that is ahead of our clock gives way to a new one that is not. Otherwise one wrong
 # timestamp would stay the latest for ever.
 _CORRECTED = ", ".join(

@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.consumer.flatten.batch import Rows
 from stepwatch.consumer.workers import write_workers
 from stepwatch.consumer.write_debug import write_debug
+from stepwatch.consumer.write_readings import write_readings
 from stepwatch.consumer.write_steps import write_steps
 from stepwatch.consumer.write_traces import write_traces
 from stepwatch.store.database import append, find_bounds
@@ -62,7 +63,10 @@ _SIGHTINGS = """
 
 
 def write_rows(db: DuckDBPyConnection, rows: Rows, heard_at: datetime | None) -> None:
-    """Steps, traces and operations have ids, so writing them again changes nothing."""
+    """Steps, traces and operations have ids, so writing them again changes nothing.
+
+    Other rows are stored once because their envelope is.
+    """
     db.register("arriving_steps", rows.steps)
     db.register("arriving_memory", rows.memory)
     db.register("arriving_operations", rows.operations)
@@ -78,9 +82,7 @@ def write_rows(db: DuckDBPyConnection, rows: Rows, heard_at: datetime | None) ->
     if rows.sites.num_rows:
         db.execute(_ADD_SITES)
     db.execute(_MARK_STALE)
-    sightings = db.sql(_SIGHTINGS).to_arrow_table()
+    sightings = [db.sql(_SIGHTINGS).to_arrow_table(), *write_readings(db, rows.readings, batch)]
     if rows.debug:
-        sightings = pa.concat_tables(
-            [sightings, write_debug(db, rows.debug)], promote_options="default"
-        )
-    write_workers(db, sightings, batch, heard_at)
+        sightings.append(write_debug(db, rows.debug))
+    write_workers(db, pa.concat_tables(sightings, promote_options="default"), batch, heard_at)

@@ -32,6 +32,7 @@ _STEPS = _Target(
     "SELECT * EXCLUDE (timed_ms, traced_ms), coalesce(timed_ms, traced_ms) AS duration_ms FROM new",
     f"""SELECT job, run, worker, step_id, started_at, min(phase) AS phase, max(step) AS step,
               coalesce(max(timed_ms), max(duration_ms), max(traced_ms)) AS duration_ms,
+              max(gap_ms) AS gap_ms, max(sync_wait_ms) AS sync_wait_ms,
               bool_or(traced) AS traced, {_FIRST_BATCH}
        FROM (FROM new UNION ALL BY NAME FROM taken) GROUP BY ALL ORDER BY started_at""",
 )

@@ -29,8 +29,8 @@ class Table:
     owner: str = "job, run"
 
 
-def _of_steps(name: str) -> Table:
-    return Table(name, f"internal.{name}", "started_at", "job, run, worker, started_at")
+def _of_steps(name: str, order: str = "started_at") -> Table:
+    return Table(name, f"internal.{name}", "started_at", f"job, run, worker, {order}")
 
 
 def _of_traces(name: str, order: str) -> Table:
@@ -61,11 +61,14 @@ DETAIL = (
 SUMMARIES = (
     (_of_steps("steps"),),
     (_of_steps("step_memory"),),
+    (_of_steps("metrics", "name, started_at, batch, place"),),
+    (_of_steps("utilization", "device, started_at"),),
     (_of_windows("rollup_latency", "worker, phase, window_minutes"),),
     (_of_windows("rollup_memory", "worker, phase, allocator, window_minutes"),),
     (_of_windows("rollup_jobs", "phase, window_minutes", owner="job"),),
     (_of_windows("rollup_ops", "op_type"),),
     (_of_windows("rollup_operations", "operation"),),
+    (_of_windows("rollup_metrics", "worker, phase, name"),),
 )
 TABLES = {table.name: table for group in (*DETAIL, *SUMMARIES) for table in group}
 

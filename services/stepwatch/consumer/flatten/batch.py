@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepwatch.consumer.flatten.debug import debug_tables
+from stepwatch.consumer.flatten.metrics import metric_rows, utilization_rows
 from stepwatch.consumer.flatten.nested import Level, bools, copy_rows, decode, labels, require
 from stepwatch.consumer.flatten.operations import operation_rows
 from stepwatch.consumer.flatten.peaks import peak_rows
@@ -19,11 +20,12 @@ from stepwatch.wire.frames import remove_source
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN
 
 _STATUSES = [None, "running", "finished", "failed", "stopped"]
+_TEXTS = ("error", "traceback", "host", "command", "git_commit", "gpu_model")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """`traces` and `debug` are by table name, and empty if the batch has none."""
+    """`traces`, `debug` and `readings` are by table name, and empty if the batch has none."""
 
     heartbeats: pa.Table
     steps: pa.Table
@@ -33,6 +35,7 @@ class Rows:
     sites: pa.Table
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
+    readings: dict[str, pa.Table]
 
     def count_trace_bytes(self) -> int:
         return sum(table.nbytes for table in self.traces.values())
@@ -69,6 +72,7 @@ class Rows:
             pa.concat_tables(part.sites for part in parts),
             traces,
             _join_by_name([part.debug for part in parts]),
+            _join_by_name([part.readings for part in parts]),
         )
 
 
@@ -108,6 +112,12 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
     def own(rows: pa.Table) -> pa.Table:
         return copy_rows(rows) if tables else rows
 
+    readings = {}
+    if len(logs := Level.of(batch["logs"])):
+        readings["metrics"] = own(metric_rows(logs, origins))
+    if len(utilization := Level.of(batch["utilization"])):
+        readings["utilization"] = own(utilization_rows(utilization, origins))
+
     return Rows(
         own(_heartbeats(batch["heartbeat"], origins)),
         own(pa.concat_tables(steps)),
@@ -117,6 +127,7 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
         own(site_rows(Level.of(batch["diagnoses"]), origins)),
         tables,
         debug_tables(batch["debug"], origins),
+        readings,
     )
 
 
@@ -151,5 +162,5 @@ def _heartbeats(column: pa.StructArray, origins: pa.Table) -> pa.Table:
         trains=pc.equal(beats["phase"], PHASE_TRAIN),
         tags=beats.mapping("tags"),
         **beats.columns("pid", "exit_code", "signal"),
-        **{name: blank_to_null(beats[name]) for name in ("error", "traceback", "host")},
+        **{name: blank_to_null(beats[name]) for name in _TEXTS},
     )

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stepwatch.consumer.flatten.nested import TIME, Level, bools, labels, require
+from stepwatch.consumer.flatten.nested import TIME, Ints, Level, bools, labels, require
 from stepwatch.wire.envelope import MAX_NAME_CHARACTERS
 from stepwatch.wire.times import LATEST_MICROS
 
@@ -23,6 +23,16 @@ def blank_to_null(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
+def names(texts: pa.Array, payload_rows: Ints, owner: str) -> pa.Array:
+    lengths = pc.utf8_length(texts).to_numpy()
+    require(
+        (lengths > 0) & (lengths <= MAX_NAME_CHARACTERS),
+        payload_rows,
+        f"{owner}'s name must have 1 to {MAX_NAME_CHARACTERS} characters",
+    )
+    return texts
+
+
 def step_keys(steps: Level, origins: pa.Table) -> pa.Table:
     """The seven columns that name a step. `origins` has a row for each list of steps."""
     phases = steps.ints("phase")
@@ -39,14 +49,11 @@ def step_keys(steps: Level, origins: pa.Table) -> pa.Table:
 
 def step_rows(steps: Level, keys: pa.Table, traced_ms: pa.Array | None = None) -> pa.Table:
     """`timed_ms` is what the producer measured, and `traced_ms` what its trace spans."""
-    nanos = steps["duration_nanos"]
-    require(~bools(pc.less(nanos, 0)), steps.parent, "a step has a negative duration")
-    require(
-        ~bools(pc.greater(nanos, LATEST_MICROS * 100)), steps.parent, "a step lasts over 20 years"
-    )
     count = len(steps)
     return (
-        keys.append_column("timed_ms", pc.divide(nanos.cast(pa.float64(), safe=False), 1e6))
+        keys.append_column("timed_ms", _milliseconds(steps, "duration_nanos", "duration", "a step"))
+        .append_column("gap_ms", _milliseconds(steps, "gap_nanos", "gap", "a gap"))
+        .append_column("sync_wait_ms", _milliseconds(steps, "sync_wait_nanos", "wait", "a wait"))
         .append_column(
             "traced_ms", pa.nulls(count, pa.float64()) if traced_ms is None else traced_ms
         )
@@ -54,16 +61,21 @@ def step_rows(steps: Level, keys: pa.Table, traced_ms: pa.Array | None = None) -
     )
 
 
+def _milliseconds(steps: Level, field: str, noun: str, subject: str) -> pa.Array:
+    nanos = steps[field]
+    if nanos.null_count == len(nanos):
+        return pa.nulls(len(nanos), pa.float64())
+    require(~bools(pc.less(nanos, 0)), steps.parent, f"a step has a negative {noun}")
+    is_endless = bools(pc.greater(nanos, LATEST_MICROS * 100))
+    require(~is_endless, steps.parent, f"{subject} lasts over 20 years")
+    return pc.divide(nanos.cast(pa.float64(), safe=False), 1e6)
+
+
 def memory_rows(steps: Level, keys: pa.Table) -> pa.Table:
     memory = steps.below("memory")
     payload_rows = steps.parent[memory.parent]
-    lengths = pc.utf8_length(memory["allocator"]).to_numpy()
-    require(
-        (lengths > 0) & (lengths <= MAX_NAME_CHARACTERS),
-        payload_rows,
-        f"an allocator's name must have 1 to {MAX_NAME_CHARACTERS} characters",
-    )
-    rows = keys.take(memory.parent).append_column("allocator", memory["allocator"])
+    allocators = names(memory["allocator"], payload_rows, "an allocator")
+    rows = keys.take(memory.parent).append_column("allocator", allocators)
     for name in _SIZES:
         require(~bools(pc.less(memory[name], 0)), payload_rows, f"a step has negative {name}")
         rows = rows.append_column(name, memory[name])
