@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from stepwatch.client.adapters.precedence import precedence
 from stepwatch.client.adapters.profilers import Profiler, start_profiler
 from stepwatch.client.records import OperationRecord, StepIdentity, StepRecord
 from stepwatch.client.reporter import Reporter
@@ -21,9 +22,12 @@ Lookup = Callable[[], Reporter | None]
 
 
 class StepTimer:
+    """One step. The program's own, unlike an automatic one, ends the automatic steps for good."""
+
     __slots__ = (
         "_framework",
-        "_gap_nanos",
+        "_is_automatic",
+        "_last_end_nanos",
         "_lookup",
         "_number",
         "_open",
@@ -32,15 +36,22 @@ class StepTimer:
     )
 
     def __init__(
-        self, lookup: Lookup, phase: Phase, number: int | None, framework: str | None = None
+        self,
+        lookup: Lookup,
+        phase: Phase,
+        number: int | None,
+        framework: str | None = None,
+        is_automatic: bool = False,
     ) -> None:
         self._lookup, self._phase, self._number = lookup, phase, number
-        self._framework = framework
+        self._framework, self._is_automatic = framework, is_automatic
         self._open: tuple[Reporter, Any, Any, Any, Profiler | None] | None = None
 
     def __enter__(self) -> None:
         if (reporter := self._lookup()) is None:
             return
+        if not (self._is_automatic or precedence.has_program_stepped):
+            precedence.yield_to_program()
         if reporter.open_passes and (
             outer := reporter.open_passes.pop(threading.get_ident(), None)
         ):
@@ -52,7 +63,7 @@ class StepTimer:
             profiler = start_profiler(self._framework)
         memory = reporter.meter.begin()
         step = reporter.book.begin(self._phase, self._number)
-        last_end = None if reporter.open_steps else reporter.last_end_nanos
+        self._last_end_nanos = None if reporter.open_steps else reporter.last_end_nanos
         if self._phase == PHASE_TRAIN:
             reporter.sync_wait.begin()
         reporter.open_steps[step.id] = (step, threading.get_ident())
@@ -60,26 +71,29 @@ class StepTimer:
         self._open = (reporter, step, reporter.step.get(), memory, profiler)
         reporter.step.set(step)
         self._start_nanos = time.perf_counter_ns()
-        self._gap_nanos = None if last_end is None else self._start_nanos - last_end
 
     def __exit__(self, *exception: object) -> None:
         self.end(keep=True)
 
-    def end(self, keep: bool) -> None:
+    def end(self, keep: bool, span: tuple[int, int] | None = None) -> StepIdentity | None:
+        """`span` replaces the measured start and end, in the terms of `perf_counter_ns`."""
         now = time.perf_counter_ns()
         opened, self._open = self._open, None
         if opened is None or opened[0] is not self._lookup():
-            return
+            return None
         reporter, step, outer, memory, profiler = opened
-        step.ended_at_micros = time.time_ns() // 1000
+        start, end = span or (self._start_nanos, now)
+        step.started_at_micros += (start - self._start_nanos) // 1000
+        step.ended_at_micros = (time.time_ns() + end - now) // 1000
         reporter.step.set(outer)
         if keep:
-            reporter.last_step, reporter.last_end_nanos = step, now
+            reporter.last_step, reporter.last_end_nanos = step, end
         reporter.open_steps.pop(step.id, None)
         if keep:
-            nanos, readings = now - self._start_nanos, reporter.meter.end(memory)
+            readings, last_end = reporter.meter.end(memory), self._last_end_nanos
+            gap = None if last_end is None or start < last_end else start - last_end
             wait = reporter.sync_wait.end() if step.phase == PHASE_TRAIN else None
-            record = StepRecord(step, nanos, readings, self._gap_nanos, wait)
+            record = StepRecord(step, end - start, readings, gap, wait)
         else:
             reporter.book.discard(step)
         # After the memory is read, so that the profiler's own export is not in it.
@@ -88,6 +102,7 @@ class StepTimer:
         if keep:
             reporter.sender.add_step(record)
             reporter.reach_boundary(step.number)
+        return step
 
 
 @dataclass(slots=True, eq=False)

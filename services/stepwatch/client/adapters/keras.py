@@ -1,58 +1,105 @@
 """A Keras 3 callback: `fit` is train, and `evaluate` and `predict` are infer."""
 
+from __future__ import annotations
+
+import math
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
-from stepwatch.client.timers import Lookup, StepTimer
-from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Phase
+from stepwatch.client.adapters.recorder import PhaseName, Recorder
+from stepwatch.client.adapters.shield import shielded
 
-# The timer of each thread's latest batch.
+if TYPE_CHECKING:
+    from stepwatch.client.timers import Lookup
+
+# The recorder of each thread's latest batch.
 _latest = threading.local()
 
 
 class StepwatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: Lookup, is_automatic: bool = False) -> None:
         super().__init__()
-        self._lookup = lookup
-        self._timer: StepTimer | None = None
+        self.recorder = Recorder(lookup, keras.backend.backend(), is_automatic)
         self._first_number: int | None = None
+        self._mean = _RunningMean(None)
 
+    @shielded
     def on_train_begin(self, logs: Any = None) -> None:
         # Keras tells no callback that a batch raised, and the next try may have a new callback.
-        if abandoned := getattr(_latest, "timer", None):
-            abandoned.end(keep=False)
+        if abandoned := getattr(_latest, "recorder", None):
+            abandoned.abandon()
         # A model that was restored from a checkpoint counts on from where it was.
         with suppress(Exception):
-            self._first_number = int(self.model.optimizer.iterations.numpy())
+            optimizer = self.model.optimizer
+            batches_a_step = optimizer.gradient_accumulation_steps or 1
+            self._first_number = int(optimizer.iterations.numpy()) * batches_a_step
+
+    @shielded
+    def on_epoch_begin(self, *others: Any, **named: Any) -> None:
+        self._mean = _RunningMean(self.model)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._begin(PHASE_TRAIN, self._first_number)
+        self._begin("train", self._first_number)
         self._first_number = None
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._begin(PHASE_INFER, None)
+        self._begin("infer", None)
 
+    @shielded
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._end(keep=True)
+        self.recorder.end(self._mean.undo(logs))
 
+    @shielded
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.recorder.end()
+
+    @shielded
     def on_train_end(self, logs: Any = None) -> None:
-        self._end(keep=False)
+        self.recorder.abandon()
 
+    on_test_begin = on_epoch_begin
     on_predict_batch_begin = on_test_batch_begin
-    on_test_batch_end = on_predict_batch_end = on_train_batch_end
+    on_test_batch_end = on_train_batch_end
     on_test_end = on_predict_end = on_train_end
 
-    def _begin(self, phase: Phase, number: int | None) -> None:
+    @shielded
+    def _begin(self, phase: PhaseName, number: int | None) -> None:
         # Keras begins one batch more than it ends when a dataset of unknown length runs out.
-        self._end(keep=False)
-        self._timer = StepTimer(self._lookup, phase, number, keras.backend.backend())
-        _latest.timer = self._timer
-        self._timer.__enter__()
+        self.recorder.abandon()
+        _latest.recorder = self.recorder
+        self.recorder.begin(phase, number)
 
-    def _end(self, keep: bool) -> None:
-        timer, self._timer = self._timer, None
-        if timer is not None:
-            timer.end(keep)
+
+class _RunningMean:
+    """Keras logs the mean loss of the epoch so far, in which each batch weighs its size."""
+
+    def __init__(self, model: Any) -> None:
+        self._total = self._weight = 0.0
+        self._counter = getattr(getattr(model, "_loss_tracker", None), "count", None)
+        self._is_mean = self._counter is not None
+        strategy = getattr(model, "distribute_strategy", None)
+        # JAX keeps the count outside the model, and reading the replicas' is a collective call.
+        if keras.backend.backend() == "jax" or getattr(strategy, "num_replicas_in_sync", 1) > 1:
+            self._counter = None
+            self._is_mean &= type(model).train_step is keras.Model.train_step
+
+    @shielded
+    def undo(self, logs: Mapping[str, Any] | None) -> dict[str, object]:
+        """The latest batch's own loss. Keras has already waited for the device, to fill `logs`."""
+        if not logs or not isinstance(mean := logs.get("loss"), float):
+            return {}
+        weight = self._weight + 1 if self._counter is None else float(self._counter.numpy())
+        if weight < self._weight:
+            # A callback has evaluated the model, which resets the mean.
+            self._total = self._weight = 0.0
+        if not self._is_mean or weight == self._weight:
+            # The model's own `train_step` does without Keras's mean.
+            return {"loss": mean}
+        added, total = weight - self._weight, mean * weight
+        loss = (total - self._total) / added if math.isfinite(mean) else mean
+        self._total, self._weight = total, weight
+        return {"loss": loss, "samples": None if self._counter is None else added}
