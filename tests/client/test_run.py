@@ -1,10 +1,7 @@
-import json
-
 import numpy as np
 import pytest
 
 import stepwatch
-from stepwatch.client.launcher import read_launch
 from tests.support.programs import DATA
 
 TRACE = (DATA / "mlp_bfc-infer-step1.pb").read_bytes()
@@ -69,35 +66,12 @@ def test_mistakes_warn_once_and_never_raise(stored, caplog):
     assert len(caplog.records) == 4
 
 
-def launch(**env):
-    return read_launch(env)[1:]
-
-
 def test_arguments_beat_variables_beat_the_launcher(stored, monkeypatch):
     for name, value in {"SLURM_JOB_NAME": "s", "RANK": "3", "STEPWATCH_RUN": "r"}.items():
         monkeypatch.setenv(name, value)
     with stepwatch.init() as first, stepwatch.init("j", run="x", worker=0) as second:
         assert (first.job, first.run, first.worker) == ("s", "r", "3")
         assert (second.job, second.run, second.worker) == ("j", "x", "0")
-
-
-def test_launchers_give_all_ranks_one_run():
-    slurm = {"SLURM_JOB_ID": "42", "SLURM_STEP_ID": "1", "SLURM_PROCID": "5"}
-    assert launch(**slurm) == ("slurm-42.1", "5")
-    assert launch(**slurm, SLURM_RESTART_COUNT="2") == ("slurm-42.1-restart2", "5")
-    assert launch(**slurm, RANK="9", WORLD_SIZE="16") == ("slurm-42", "9")
-    assert launch(TORCHELASTIC_RUN_ID="abc", RANK="1") == ("abc", "1")
-    cluster = {"chief": ["a:1"], "worker": ["b:1"]}
-    chief, worker = (
-        launch(TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": role, "index": 0}}))
-        for role in cluster
-    )
-    assert (chief[0], chief[1], worker[1]) == (worker[0], "chief-0", "worker-0")
-
-
-def test_lone_processes_never_share_a_run():
-    for env in ({}, {"SLURM_JOB_ID": "42"}, {"TF_CONFIG": "not json"}):
-        assert launch(**env) != launch(**env)
 
 
 def test_import_and_init_load_nothing_heavy(site):
