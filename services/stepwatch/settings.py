@@ -199,6 +199,9 @@ class Settings(BaseModel):
     job: str | None = Field(default=None, description="Client: the job's name.")
     run: str | int | None = Field(default=None, description="Client: the run's name.")
     worker: str | int | None = Field(default=None, description="Client: the worker's name.")
+    tags: dict[str, Any] | str | None = Field(
+        default=None, description="Client: tags, as a table, JSON, or `key=value,key=value`."
+    )
     spool: Path | None = Field(
         default=None, description="Client: where unsent data waits. By default, a temporary folder."
     )

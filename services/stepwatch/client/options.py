@@ -1,9 +1,10 @@
 """The client's settings. A wrong one is warned about, and its default is used."""
 
+import json
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
 _NAMES = (
     *("job", "run", "worker", "topic_prefix", "grpc"),
     *("spool", "spool_mb", "reset_peaks", "trace_every", *KINDS),
-    *("diagnose", "debug_source_text"),
+    *("diagnose", "debug_source_text", "tags"),
     *TOKENS,
 )
 
@@ -33,6 +34,7 @@ class Options:
     trace_every: int
     diagnose: bool
     with_source: bool
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 def read_options(**arguments: Any) -> Options:
@@ -55,6 +57,7 @@ def read_options(**arguments: Any) -> Options:
         _count(values, "trace_every", 0),
         _flag(values, "diagnose", True),
         _flag(values, "debug_source_text", True),
+        _read_tags(values.get("tags", {})),
     )
 
 
@@ -82,6 +85,22 @@ def _default_spool() -> Path:
     except OSError:
         scratch = "."
     return Path(scratch, f"stepwatch-spool-{os.getuid() if hasattr(os, 'getuid') else 0}")
+
+
+def _read_tags(value: object) -> dict[str, str]:
+    """A table, a JSON object, or `key=value,key=value`."""
+    try:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        elif isinstance(value, str):
+            pairs = (pair.split("=", 1) for pair in value.split(",") if pair.strip())
+            value = {key.strip(): text.strip() for key, text in pairs}
+    except (ValueError, RecursionError):
+        value = None
+    if isinstance(value, Mapping):
+        return {as_name(key): as_text(item) for key, item in value.items()}
+    warn_once("tags", "tags must be a JSON object or key=value,key=value, so they are left out")
+    return {}
 
 
 def _flag(values: Mapping[str, Any], name: str, default: bool) -> bool:

@@ -10,10 +10,12 @@ from contextvars import ContextVar
 from dataclasses import asdict, replace
 from typing import Any
 
+from stepwatch.client.context import Context
 from stepwatch.client.diagnose.diagnoser import Diagnoser
 from stepwatch.client.ending import Ending, describe
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.client.measure.meter import Meter
+from stepwatch.client.measure.utilization import UtilizationMeter
 from stepwatch.client.metrics import MetricFilter
 from stepwatch.client.monitor import Monitor
 from stepwatch.client.options import Options, as_name
@@ -76,13 +78,15 @@ class Reporter:
         self.relay: Any = None
         self._parent, self._pid = parent, os.getpid()
         self._identity = Heartbeat(
-            tags=tags,
+            tags={**options.tags, **tags},
             host=as_name(socket.gethostname()),
             pid=self._pid,
             started_at_micros=time.time_ns() // 1000,
         )
         self._ending: Ending | None = None
         self._asked_to_end_at = -float(_IGNORED_SECONDS)
+        self._context = Context(with_source=options.with_source) if parent is None else None
+        self._utilization: UtilizationMeter | None = None
         self.sender = Sender(options, self._heartbeat)
         self._metrics = MetricFilter(self.sender.drop)
         self._diagnoser: Diagnoser | None = None
@@ -93,6 +97,11 @@ class Reporter:
             )
         self._monitor = Monitor.acquire()
         self.meter = Meter(self._monitor.peaks, self._add_sample)
+        # A forked child's processor time is counted by its parent.
+        if parent is None:
+            self._utilization = UtilizationMeter(
+                self.sender.add_step, list_allocators=self.meter.latest.copy
+            )
         self._monitor.add(self)
 
     def current_step(self) -> StepIdentity | None:
@@ -143,6 +152,8 @@ class Reporter:
             ending = ending.after_sigterm()
         try:
             self.meter.sample(even_if_calm=bool(ending.error))
+            if self._utilization:
+                self._utilization.close()
             if self._diagnoser:
                 self._diagnoser.close(is_out_of_memory(ending.error), self.meter.latest.copy())
             if not self.options.with_source:
@@ -195,13 +206,17 @@ class Reporter:
         spool.close()
 
     def _heartbeat(self) -> Heartbeat | None:
-        if self._parent is not None:
+        if self._context is None:
             return None
+        command, git_commit = self._context.read()
         ending = self._ending or Ending(STATUS_RUNNING)
         if self._ending is None and self._was_asked_to_end(_IGNORED_SECONDS):
             ending = ending.after_sigterm()
         heartbeat = Heartbeat(at_micros=time.time_ns() // 1000, **asdict(ending))
         if self.steps_begun:
             heartbeat.phase = self.phase
+        heartbeat.command, heartbeat.git_commit = command, git_commit
+        if self._utilization:
+            heartbeat.gpu_model = self._utilization.gpu_model
         heartbeat.MergeFrom(self._identity)
         return heartbeat

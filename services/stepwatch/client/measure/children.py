@@ -38,7 +38,7 @@ class Children:
         sizes = [self._measure(pid, child) for pid, child in self._children.items()]
         # After measuring: until it runs its program, a new child may look like its whole parent.
         if time.monotonic() > self._listed_at + _LEAST_PAUSE_SECONDS and self._listing.allows():
-            pids, known = self._listing.spend(_list_descendants), self._children
+            pids, known = self._listing.spend(lambda: list_descendants(os.getpid())), self._children
             found = [(pid, known.get(pid) or _Child()) for pid in pids]
             self._children = dict(sorted(found, key=lambda item: item[1].counted_at))
             self._listed_at = time.monotonic()
@@ -85,15 +85,15 @@ def _read_size_with_psutil(pid: int) -> int:
     return 0
 
 
-def _list_descendants() -> list[int]:
+def list_descendants(root: int) -> list[int]:
     own = os.getpid()
     if not Path(f"/proc/{own}/task/{own}/children").exists():
         import psutil
 
         with suppress(psutil.Error):
-            return [child.pid for child in psutil.Process().children(recursive=True)]
+            return [child.pid for child in psutil.Process(root).children(recursive=True)]
         return []
-    pids = [own]
+    pids = [root]
     for pid in pids:
         with suppress(OSError), os.scandir(f"/proc/{pid}/task") as threads:
             for thread in threads:
