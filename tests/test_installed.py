@@ -56,7 +56,7 @@ def test_slim_client_publishes_on_the_oldest_protobuf(tmp_path, site):
         except stepwatch.StepwatchError as error:
             print(error)"""
     job = site.job(program, venv / "bin/python", {"PYTHONPATH": ""}, stdout=subprocess.PIPE)
-    assert "needs the full stepwatch package" in job.communicate()[0]
+    assert "query needs pyarrow" in job.communicate()[0]
     server.settle()
     assert server.rows("SELECT traced, operation FROM steps JOIN operations USING (job, step)") == [
         {"traced": True, "operation": "a"}

@@ -55,16 +55,25 @@ def query(
 
     With `stream`, they come in batches, in bounded memory. Read to the end or close the reader:
     until then it holds a snapshot, and the data folder too if no server does.
+    The slim client asks a server, and opens no folder.
 
     Raises `StepwatchError`, here or while reading, if the query is refused or cannot finish.
     """
-    if find_spec("stepwatch.server") is None:
-        raise StepwatchError("query needs the full stepwatch package, not stepwatch-client")
-    from stepwatch.server.sharing import connect_shared
-    from stepwatch.settings import load
-    from stepwatch.store.ipc import OwningReader
+    if find_spec("pyarrow") is None:
+        raise StepwatchError("query needs pyarrow: pip install pyarrow")
+    from stepwatch.wire.ipc import OwningReader, stream_query
 
+    params = {} if params is None else params
     with ExitStack() as opened:
-        access = opened.enter_context(connect_shared(load(url=url, data=data, token=token)))
-        reader = opened.enter_context(access.stream(sql, {} if params is None else params))
+        if find_spec("stepwatch.server") is None:
+            from stepwatch.client.query import find_server
+
+            rows = stream_query(find_server(url, data, token).stream, sql, params)
+        else:
+            from stepwatch.server.sharing import connect_shared
+            from stepwatch.settings import load
+
+            access = opened.enter_context(connect_shared(load(url=url, data=data, token=token)))
+            rows = access.stream(sql, params)
+        reader = opened.enter_context(rows)
         return OwningReader(reader, opened.pop_all().close) if stream else reader.read_all()

@@ -17,10 +17,10 @@ from stepwatch.server.http import listen, local_url, make_app, serving
 from stepwatch.settings import load
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits
-from stepwatch.store.ipc import read_stream, write_stream
 from stepwatch.store.stream import Stream
 from stepwatch.web.query import query_routes
 from stepwatch.wire.envelope import Sealer
+from stepwatch.wire.ipc import read_stream, write_stream
 from tests.support.pipeline import make_step, seal_steps
 from tests.support.programs import wait_until
 

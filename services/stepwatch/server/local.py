@@ -19,11 +19,11 @@ from stepwatch.settings import Settings
 from stepwatch.store.backup import stream_backup
 from stepwatch.store.database import FILE_NAME, Store
 from stepwatch.store.guard import Limits, Result, run_query
-from stepwatch.store.params import as_sent
 from stepwatch.store.stream import Stream
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport
 from stepwatch.web.status import Status, collect_status
+from stepwatch.wire.params import as_sent
 
 
 class LocalAccess:

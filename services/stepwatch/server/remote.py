@@ -1,8 +1,8 @@
 """A running server, as a command sees it."""
 
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,11 @@ from stepwatch.consumer.dead_letters import Replayed
 from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.store.backup import TAR
 from stepwatch.store.guard import Result
-from stepwatch.store.ipc import read_stream
-from stepwatch.store.params import encode_params
 from stepwatch.store.render import ARROW
 from stepwatch.topics.contract import Partition, Position, Publisher
 from stepwatch.web.status import Status
+from stepwatch.wire.ipc import stream_query
+from stepwatch.wire.params import encode_params
 
 _PROBE_SECONDS = 3
 
@@ -48,11 +48,10 @@ class RemoteAccess:
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
         return self._fetch("/v1/query", {"sql": sql, "typed_params": encode_params(params)})
 
-    @contextmanager
-    def stream(self, sql: str, params: Mapping[str, Any]) -> Iterator[pa.RecordBatchReader]:
-        query = {"sql": sql, "typed_params": encode_params(params)}
-        with self._download("/v1/query/stream", query, ARROW) as body:
-            yield read_stream(body)
+    def stream(
+        self, sql: str, params: Mapping[str, Any]
+    ) -> AbstractContextManager[pa.RecordBatchReader]:
+        return stream_query(self._server.stream, sql, params)
 
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         # The receivers' URLs are secrets, and a backtest has no use for them.

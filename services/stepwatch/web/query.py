@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, Result, run_query
-from stepwatch.store.ipc import write_stream
-from stepwatch.store.params import decode_params
 from stepwatch.store.render import ARROW, plain_rows
 from stepwatch.store.stream import Stream
 from stepwatch.web.streaming import ClosingResponse
+from stepwatch.wire.ipc import write_stream
+from stepwatch.wire.params import decode_params
 
 
 class Query(BaseModel):

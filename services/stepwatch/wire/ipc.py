@@ -5,12 +5,17 @@ metadata says how the query ended, and a stream without it is an error.
 """
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import pyarrow as pa
 
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError
+from stepwatch.wire.params import encode_params
 
+_HEADERS = {"Content-Type": "application/json", "Accept": "application/vnd.apache.arrow.stream"}
 _END, _DETAIL = "stepwatch-end", "stepwatch-detail"
 # Promises a message that never comes, so that a reader that ignores metadata fails too.
 _BROKEN_OFF = b"\xff\xff\xff\xff\x08\x00\x00\x00"
@@ -70,6 +75,18 @@ def read_stream(body: io.BufferedIOBase) -> pa.RecordBatchReader:
                 raise kind(metadata[_DETAIL].decode())
 
     return pa.RecordBatchReader.from_batches(reader.schema, batches())
+
+
+@contextmanager
+def stream_query(
+    request: Callable[[str, str, bytes, dict[str, str]], AbstractContextManager[io.BufferedIOBase]],
+    sql: str,
+    params: Mapping[str, Any],
+) -> Iterator[pa.RecordBatchReader]:
+    """Asks a server. `request` takes the method, the path, the body and the headers."""
+    query = json.dumps({"sql": sql, "typed_params": encode_params(params)}).encode()
+    with request("POST", "/v1/query/stream", query, _HEADERS) as body:
+        yield read_stream(body)
 
 
 class OwningReader(pa.ipc.RecordBatchStreamReader):  # type: ignore[misc]
