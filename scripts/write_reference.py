@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer.main
 
-from stepwatch.cli.main import app
+from stepwatch.cli.app import app
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 from stepwatch.web.cookbook import read_cookbook

@@ -1,66 +1,20 @@
-"""The commands, and how an error ends one.
-
-Commands import what they need when they run, so that `--help` is quick and the gateway never loads
-DuckDB.
-"""
+"""The `stepwatch` program, and how an error ends a command."""
 
 import sys
-from typing import Annotated
 
-import typer
-
-from stepwatch.cli import (
-    alerting,
-    dead_letters,
-    exporting,
-    importing,
-    inspecting,
-    keeping,
-    reading,
-    resending,
-    services,
-    status,
-    watching,
-)
-from stepwatch.cli.output import say
 from stepwatch.errors import StepwatchError, UsageError
-
-app = typer.Typer(
-    name="stepwatch",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _module in (
-    *(services, importing, resending),
-    *(reading, inspecting, alerting, watching),
-    *(dead_letters, exporting, keeping, status),
-):
-    app.add_typer(_module.commands)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"stepwatch {version('stepwatch')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _stepwatch(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    """Telemetry for machine-learning jobs."""
 
 
 def main() -> None:
+    # `run` stands in front of a job, so it does not wait for typer and the other commands.
+    if sys.argv[1:2] == ["run"]:
+        from stepwatch.client.supervise.command import start
+
+        start(sys.argv[2:])
+
+    from stepwatch.cli.app import app
+    from stepwatch.cli.output import say
+
     try:
         app(prog_name="stepwatch")
     except StepwatchError as error:

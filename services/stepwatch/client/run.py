@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from types import TracebackType
@@ -19,6 +19,7 @@ from stepwatch.client.loop import Item, Loop, SizedLoop
 from stepwatch.client.options import Options, as_name, as_text, read_options
 from stepwatch.client.records import find_start_micros, read_step_stats
 from stepwatch.client.reporter import Reporter
+from stepwatch.client.supervise.startup import folder
 from stepwatch.client.timers import OperationTimer, StepTimer
 from stepwatch.client.warn import warn_once
 from stepwatch.errors import BadInputError
@@ -43,33 +44,43 @@ def init(
 
     What is not given comes from `STEPWATCH_*`, then stepwatch.toml, then the launcher.
     """
-    options = read_options(
-        job=job,
-        run=run,
-        worker=worker,
-        url=url,
-        kafka=kafka,
-        token=token,
-        trace_every=trace_every,
-        reset_peaks=reset_peaks,
-        diagnose=diagnose,
-    )
+    arguments = {
+        "job": job,
+        "run": run,
+        "worker": worker,
+        "url": url,
+        "kafka": kafka,
+        "token": token,
+        "trace_every": trace_every,
+        "reset_peaks": reset_peaks,
+        "diagnose": diagnose,
+    }
     if not isinstance(tags, Mapping | None):
         warn_once("tags", "tags must be a mapping, so they are left out")
         tags = None
-    return Run(options, {as_name(key): as_text(value) for key, value in (tags or {}).items()})
+    texts = {as_name(key): as_text(value) for key, value in (tags or {}).items()}
+    if folder.OWN is not None:
+        from stepwatch.client.supervise.joining import join_by_init
+
+        return join_by_init(arguments, texts)
+    return Run(read_options(**arguments), texts)
 
 
 class Run:
     """One worker of one run. Nothing raises: trouble is logged once, on the `stepwatch` logger."""
 
-    def __init__(self, options: Options, tags: dict[str, str]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        tags: dict[str, str],
+        make_reporter: Callable[[Options, dict[str, str]], Reporter] = Reporter,
+    ) -> None:
         origin = options.origin
         self.job, self.run, self.worker = origin.job, origin.run, origin.worker
         self._earlier_error = getattr(sys, "last_value", None)
         self._lock = threading.RLock()
         self._parents: Reporter | None = None
-        self._reporter: Reporter | None = Reporter(options, tags)
+        self._reporter: Reporter | None = make_reporter(options, tags)
         atexit.register(self._at_exit)
         self._close_with_child_process()
         exits.add(self)

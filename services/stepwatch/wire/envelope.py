@@ -6,13 +6,20 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 
-import zstandard
 from google.protobuf.message import DecodeError
 
 from stepwatch.errors import BadInputError
 from stepwatch.wire.v1 import envelope_pb2
 from stepwatch.wire.v1.envelope_pb2 import COMPRESSION_NONE, COMPRESSION_ZSTD, Envelope, Topic
 from stepwatch.wire.v1.payload_pb2 import Payload
+
+try:
+    import zstandard
+except ImportError:
+    # `stepwatch run` lends the client to other versions of Python, which cannot load our build.
+    _CAN_COMPRESS = False
+else:
+    _CAN_COMPRESS = True
 
 VERSION = 1
 MAX_NAME_CHARACTERS = 256
@@ -60,7 +67,8 @@ class _Codecs(threading.local):
         self.decompressor = zstandard.ZstdDecompressor()
 
 
-_codecs = _Codecs()
+if _CAN_COMPRESS:
+    _codecs = _Codecs()
 
 
 class Sealer:
@@ -84,8 +92,8 @@ class Sealer:
             job=origin.job,
             run=origin.run,
             worker=origin.worker,
-            compression=COMPRESSION_ZSTD,
-            payload=_codecs.compressor.compress(content),
+            compression=COMPRESSION_ZSTD if _CAN_COMPRESS else COMPRESSION_NONE,
+            payload=_codecs.compressor.compress(content) if _CAN_COMPRESS else content,
         )
 
 
@@ -143,7 +151,7 @@ def open_payload(envelope: Envelope) -> bytes:
     if envelope.compression == COMPRESSION_NONE:
         _check_size(len(data))
         return data
-    if envelope.compression != COMPRESSION_ZSTD:
+    if envelope.compression != COMPRESSION_ZSTD or not _CAN_COMPRESS:
         raise BadInputError(f"unknown compression ({envelope.compression})")
     try:
         _check_size(zstandard.frame_content_size(data))

@@ -27,7 +27,9 @@ class _Child:
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, parent: int | None = None) -> None:
+        """By default, this process's."""
+        self._parent = parent
         self._children: dict[int, _Child] = {}
         self._listing, self._counting = Budget(_LISTING_SHARE), Budget(_COUNTING_SHARE)
         self._listed_at = 0.0
@@ -38,7 +40,8 @@ class Children:
         sizes = [self._measure(pid, child) for pid, child in self._children.items()]
         # After measuring: until it runs its program, a new child may look like its whole parent.
         if time.monotonic() > self._listed_at + _LEAST_PAUSE_SECONDS and self._listing.allows():
-            pids, known = self._listing.spend(lambda: list_descendants(os.getpid())), self._children
+            parent, known = self._parent or os.getpid(), self._children
+            pids = self._listing.spend(lambda: list_descendants(parent))
             found = [(pid, known.get(pid) or _Child()) for pid in pids]
             self._children = dict(sorted(found, key=lambda item: item[1].counted_at))
             self._listed_at = time.monotonic()

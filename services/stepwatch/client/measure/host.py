@@ -23,7 +23,9 @@ class HostGauge:
 
     allocator = "host"
 
-    def __init__(self, proc: str = "/proc/self") -> None:
+    def __init__(self, proc: str = "/proc/self", pid: int | None = None) -> None:
+        """With the `pid` of another process, `read` raises once that has ended."""
+        self._pid = pid
         self._status = _open(f"{proc}/status", os.O_RDONLY)
         self._clear_refs = _open(f"{proc}/clear_refs", os.O_WRONLY)
         self._mark = self._resident = self._file_pages = 0
@@ -31,7 +33,7 @@ class HostGauge:
     def read(self, may_reset: bool) -> Level:
         status = b"" if self._status is None else os.pread(self._status, FILE_BYTES, 0)
         if (found := _STATUS.search(status)) is None:
-            return _read_with_psutil()
+            return _read_with_psutil(self._pid)
         size, mark, resident, anonymous, shared, data, swapped = [
             int(number) << 10 for number in found.groups()
         ]
@@ -44,7 +46,7 @@ class HostGauge:
             is_exact &= abs(file_pages - self._file_pages) <= _STEADY_FILE_BYTES
         self._mark = resident if may_reset and self._reset() else mark
         self._resident, self._file_pages = resident, file_pages
-        return Level(held, peak, is_exact, _find_reachable_bytes(held, size, data))
+        return Level(held, peak, is_exact, _find_reachable_bytes(held, size, data, self._pid))
 
     def close(self) -> None:
         pass
@@ -68,20 +70,23 @@ def _open(path: str, flags: int) -> int | None:
         return None
 
 
-def _read_with_psutil() -> Level:
+def _read_with_psutil(pid: int | None) -> Level:
     import psutil
 
-    info = psutil.Process().memory_info()
+    info = psutil.Process(pid).memory_info()
     held = info.rss - getattr(info, "shared", 0)
-    limit = _find_reachable_bytes(held, info.vms, info.data) if sys.platform == "linux" else None
+    limit = (
+        _find_reachable_bytes(held, info.vms, info.data, pid) if sys.platform == "linux" else None
+    )
     return Level(held, held, False, limit)
 
 
-def _find_reachable_bytes(held: int, address_space: int, data: int) -> int | None:
+def _find_reachable_bytes(held: int, address_space: int, data: int, pid: int | None) -> int | None:
     """An rlimit counts mappings, of which the libraries and the stacks take their part first."""
     reachable = None
     for kind, used in ((resource.RLIMIT_AS, address_space), (resource.RLIMIT_DATA, data)):
-        if (limit := resource.getrlimit(kind)[0]) > 0:
+        limit, _ = resource.getrlimit(kind) if pid is None else resource.prlimit(pid, kind)
+        if limit > 0:
             level = held + max(limit - used, 0)
             reachable = min(level, reachable or level)
     return reachable

@@ -11,10 +11,15 @@ from stepwatch.client.measure.peaks import Peaks
 from stepwatch.client.measure.pool import Pool
 
 # While no step ends, a higher peak is reported within a second, and anything else within ten.
-_NEWS_SECONDS = 1.0
-_QUIET_SECONDS = 10.0
+NEWS_SECONDS = 1.0
+QUIET_SECONDS = 10.0
 _NEWS_SHARE, _NEWS_BYTES = 0.01, 1 << 20
 _BACKGROUND_SHARE = 0.005
+
+
+def is_higher(reading: Reading, high_bytes: int) -> bool:
+    """By enough to be worth a sample."""
+    return reading.peak_bytes > high_bytes + max(high_bytes * _NEWS_SHARE, _NEWS_BYTES)
 
 
 class Meter:
@@ -48,13 +53,13 @@ class Meter:
 
     def tick(self) -> None:
         now = time.monotonic()
-        is_due = now >= max(self._reported_at, self._checked_at) + _NEWS_SECONDS
+        is_due = now >= max(self._reported_at, self._checked_at) + NEWS_SECONDS
         if (is_due or not self._waiting) and self._budget.allows():
             self._budget.spend(self._read_others)
         if is_due:
             self._checked_at = now
             self.peaks.search(is_step=False)
-            self.sample(even_if_calm=now >= self._reported_at + _QUIET_SECONDS)
+            self.sample(even_if_calm=now >= self._reported_at + QUIET_SECONDS)
 
     def sample(self, even_if_calm: bool = False) -> None:
         """Reports the time since the last reading, if its peak is higher than that one's."""
@@ -68,8 +73,7 @@ class Meter:
 
     def _is_news(self, reading: Reading, floor_bytes: int = 0) -> bool:
         last = self.latest.get(reading.allocator)
-        high = max(last.peak_bytes if last else 0, floor_bytes)
-        return reading.peak_bytes > high + max(high * _NEWS_SHARE, _NEWS_BYTES)
+        return is_higher(reading, max(last.peak_bytes if last else 0, floor_bytes))
 
     def _complete(self, readings: list[Reading], read: int) -> list[Reading]:
         """Adds the allocators that are only sampled. Each of their readings is given once."""

@@ -20,6 +20,7 @@ class _Version(NamedTuple):
     unreclaimable: tuple[str, ...]
     """Fields of memory.stat. Page cache is left out, and tmpfs, such as /dev/shm, is `shmem`."""
     swap_limit: str
+    oom_kills: str
 
 
 _V1 = _Version(
@@ -27,12 +28,14 @@ _V1 = _Version(
     "memory.limit_in_bytes",
     ("total_rss", "total_shmem", "total_swap"),
     "memory.memsw.limit_in_bytes",
+    "memory.oom_control",
 )
 _V2 = _Version(
     "sys/fs/cgroup",
     "memory.max",
     ("anon", "shmem", "kernel_stack", "pagetables", "slab_unreclaimable", "sock"),
     "memory.swap.max",
+    "memory.events",
 )
 
 
@@ -61,6 +64,11 @@ class Pool:
                 uses.append(Use(sum(sizes.values()) + (swapped or 0), limit))
         self.least_limit_bytes = min(limits)
         return min(uses, key=lambda use: use.limit_bytes - use.held_bytes)
+
+
+def list_oom_files() -> list[str]:
+    """Those with a line `oom_kill N`, from our own cgroup's upwards."""
+    return [f"{folder}/{version.oom_kills}" for folder, version in _find_groups()]
 
 
 def _find_groups() -> list[tuple[str, _Version]]:

@@ -1,0 +1,58 @@
+"""The commands.
+
+Commands import what they need when they run, so that `--help` is quick and the gateway never loads
+DuckDB.
+"""
+
+from typing import Annotated
+
+import typer
+
+from stepwatch.cli import (
+    alerting,
+    dead_letters,
+    exporting,
+    importing,
+    inspecting,
+    keeping,
+    reading,
+    resending,
+    run,
+    services,
+    status,
+    watching,
+)
+
+app = typer.Typer(
+    name="stepwatch",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _module in (
+    *(run, services, importing, resending),
+    *(reading, inspecting, alerting, watching),
+    *(dead_letters, exporting, keeping, status),
+):
+    app.add_typer(_module.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stepwatch {version('stepwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stepwatch(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Telemetry for machine-learning jobs."""

@@ -1,0 +1,76 @@
+"""The command line of `stepwatch run`, which is all that the slim client's `stepwatch` has."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+SUMMARY = "Run a command, and watch it with no edit."
+HELP = {
+    "job": "The job's name. By default, the script's.",
+    "run": "The run's name. By default, the launcher's, or the time.",
+    "tag": "A tag for every worker, as KEY=VALUE. It may be repeated.",
+    "url": "The server to report to.",
+    "command": "The command and its arguments, after `--`.",
+}
+
+
+def main() -> NoReturn:
+    """The slim client's."""
+    parser = argparse.ArgumentParser(
+        "stepwatch", epilog="The other commands are in the full package, stepwatch."
+    )
+    parser.add_argument("command", choices=["run"], help=SUMMARY)
+    parser.parse_args(sys.argv[1:2])
+    start(sys.argv[2:])
+
+
+def start(arguments: Sequence[str]) -> NoReturn:
+    """Ends this process as the command ended."""
+    parser = argparse.ArgumentParser(
+        "stepwatch run",
+        usage="%(prog)s [--job JOB] [--run RUN] [--tag KEY=VALUE] [--url URL] -- COMMAND...",
+        description=SUMMARY,
+        allow_abbrev=False,
+    )
+    for name in ("job", "run", "url"):
+        parser.add_argument(f"--{name}", help=HELP[name])
+    parser.add_argument(
+        "--tag", type=_split_tag, action="append", metavar="KEY=VALUE", help=HELP["tag"]
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=HELP["command"])
+    given = parser.parse_args(arguments)
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command:
+        parser.error("give a command, as in `stepwatch run -- python train.py`")
+    if os.name != "posix":
+        parser.error("it needs Linux or macOS; call `stepwatch.init` in the program instead")
+    for name in ("job", "run", "url"):
+        if value := getattr(given, name):
+            os.environ[f"STEPWATCH_{name.upper()}"] = value
+    if given.url:
+        # Among variables, Kafka would come first.
+        os.environ.pop("STEPWATCH_KAFKA", None)
+    if given.tag:
+        os.environ["STEPWATCH_TAGS"] = json.dumps(_read_tags() | dict(given.tag))
+
+    from stepwatch.client.supervise.signals import exit_like
+    from stepwatch.client.supervise.supervisor import supervise
+
+    exit_like(supervise(command))
+
+
+def _split_tag(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _read_tags() -> dict[str, object]:
+    with suppress(ValueError, TypeError):
+        return {**json.loads(os.environ.get("STEPWATCH_TAGS", ""))}
+    return {}
