@@ -36,7 +36,14 @@ class _Backward(threading.local):
         """The losses that a scaler was given, by the id of what it returned."""
 
 
-_backward = _Backward()
+class _Compiled:
+    """A compiled step cannot call us, but it does repeat an assignment that it has traced."""
+
+    def __init__(self) -> None:
+        self.stepped_optimizer: Any = None
+
+
+_backward, _compiled = _Backward(), _Compiled()
 
 
 class _Threads:
@@ -53,11 +60,16 @@ class _Threads:
 
     def tell(self, event: Callable[..., Any], *args: Any) -> Any:
         if precedence.has_program_stepped or precedence.running_frameworks:
+            _compiled.stepped_optimizer = None
             return None
         # Code that a compiled function calls is compiled too.
         compiler = self._set_compiler(None)
         try:
-            return event(getattr(self._local, "loop", None) or self._start(), *args)
+            loop = getattr(self._local, "loop", None) or self._start()
+            if _compiled.stepped_optimizer is not None and loop.is_training():
+                optimizer, _compiled.stepped_optimizer = _compiled.stepped_optimizer, None
+                loop.step_optimizer(optimizer)
+            return event(loop, *args)
         except Exception as error:
             warn_of_fault(error)
             return None
@@ -119,7 +131,9 @@ def _watch_optimizers(torch: Any, tell: Callable[..., Any]) -> None:
             tell(TorchLoop.make_optimizer, self)
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_traced():
+        if is_traced():
+            _compiled.stepped_optimizer = optimizer
+        else:
             tell(TorchLoop.step_optimizer, optimizer)
 
     _never_compile(torch, after_step)

@@ -59,6 +59,9 @@ class TorchLoop:
         self._clear_step()
         self._resume(None)
 
+    def is_training(self) -> bool:
+        return self._has_backward or bool(self._busy_nanos)
+
     def request_batch(self, iterator: Source) -> None:
         now = perf_counter_ns()
         if self._stepped:
@@ -100,7 +103,7 @@ class TorchLoop:
 
     def make_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
-        if not (self._has_reported or self._busy_nanos or self._has_backward or self._stepped):
+        if not (self._has_reported or self.is_training()):
             self._resume(self._source)
 
     def switch_autograd(self, is_on: bool) -> None:
