@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 _SKEW = timedelta(minutes=1)
@@ -16,6 +17,25 @@ _CONTEXT = ("host", "pid", "command", "git_commit", "gpu_model")
 _ENDING = ("status", "error", "traceback", "exit_code", "signal")
 _OF_HEARTBEAT = f"""arg_max_null(
     COLUMNS('^({"|".join((*_CONTEXT, *_ENDING))}|tags|process_started_at)$'), heartbeat_at)"""
+
+# A process's end can be reported twice: by itself, and then by its parent, which knows the exit
+# code and little else. So the heartbeats of a process that has ended share what any of them knows.
+# Its own error, which is the earlier, says more than its parent's.
+_ENDED = ("finished", "failed", "stopped")
+_SHARED = ", ".join(
+    f"coalesce(known.{name}, own.{name}) AS {name}"
+    for name in (*_CONTEXT, "signal", "tags", "error", "traceback")
+)
+_COMPLETE = f"""
+    SELECT own.* REPLACE ({_SHARED}) FROM {{}} AS own LEFT JOIN (
+        SELECT job, run, worker, process_started_at,
+               arg_max(COLUMNS('^({"|".join(_CONTEXT)}|signal)$'), heartbeat_at),
+               arg_max(tags, heartbeat_at) FILTER (cardinality(tags) > 0) AS tags,
+               arg_min(COLUMNS('^(error|traceback)$'), heartbeat_at)
+        FROM (FROM sightings UNION ALL BY NAME FROM taken)
+        GROUP BY ALL HAVING arg_max(status, heartbeat_at) IN {_ENDED}
+    ) AS known USING (job, run, worker, process_started_at)"""
+
 # A stored time that is ahead of our clock gives way to a new one that is not. Otherwise one wrong
 # timestamp would stay the latest for ever.
 _CORRECTED = ", ".join(
@@ -58,8 +78,10 @@ _MERGE = f"""
 _ADD_DEATHS = """
     INSERT INTO internal.deaths BY NAME
     SELECT job, run, worker, heartbeat_at, last_seen_at, host, pid, tags, signal, error,
-           if(status = 'failed', status, 'lost') AS status
+           exit_code, process_started_at, if(status = 'failed', status, 'lost') AS status
     FROM ({dead}) ANTI JOIN internal.deaths USING (job, run, worker, heartbeat_at)
+    ANTI JOIN (FROM internal.deaths WHERE status = 'failed')
+        USING (job, run, worker, process_started_at, status)
     WHERE heartbeat_at IS NOT NULL"""
 # A process that another has replaced, without saying that it ended, need not wait to be lost.
 _ADD_REPORTED_DEATHS = _ADD_DEATHS.format(
@@ -70,6 +92,16 @@ _ADD_REPORTED_DEATHS = _ADD_DEATHS.format(
         AND (status = 'failed' OR status = 'running'
              AND heartbeat_at < max(process_started_at) OVER (PARTITION BY job, run, worker))"""
 )
+# Only for news that changes a post-mortem, since the rules may be rewriting the same row.
+_CORRECT_DEATHS = """
+    UPDATE internal.deaths AS old
+    SET signal = new.signal, error = new.error, exit_code = coalesce(new.exit_code, old.exit_code),
+        host = new.host, pid = new.pid, tags = new.tags
+    FROM sightings AS new
+    WHERE old.job = new.job AND old.run = new.run AND old.worker = new.worker
+      AND old.process_started_at = new.process_started_at
+      AND old.status = 'failed' AND new.status = 'failed'
+      AND (old.signal IS DISTINCT FROM new.signal OR old.error IS DISTINCT FROM new.error)"""
 
 # A server goes by its own clock, and counts only the time for which it was listening.
 _SILENT_TO_SERVER = "greatest(heard_at, $listening_since) < $before"
@@ -96,11 +128,19 @@ def write_workers(
 ) -> None:
     """`heard_at` is the time by a server's clock, and None in a command."""
     db.register("sightings", sightings)
-    db.register("taken", db.sql(_TAKE_OUT).to_arrow_table())
+    db.register("taken", taken := db.sql(_TAKE_OUT).to_arrow_table())
     if sightings["status"].null_count < len(sightings):
+        if _has_ending(sightings) or _has_ending(taken):
+            for name in ("sightings", "taken"):
+                db.register(name, db.sql(_COMPLETE.format(name)).to_arrow_table())
+            db.execute(_CORRECT_DEATHS)
         db.execute(_ADD_REPORTED_DEATHS)
     now = heard_at or datetime.now(UTC)
     db.execute(_MERGE, {"batch": batch, "now": now, "ahead": now + _SKEW, "heard_at": heard_at})
+
+
+def _has_ending(workers: pa.Table) -> bool:
+    return bool(pc.any(pc.is_in(workers["status"], pa.array(_ENDED))).as_py())
 
 
 def note_progress(db: DuckDBPyConnection, caught_up_at: datetime, since: datetime) -> None:
