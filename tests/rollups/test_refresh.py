@@ -2,7 +2,7 @@ import math
 import random
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
-from statistics import fmean
+from statistics import fmean, median_low
 
 import pytest
 
@@ -10,10 +10,11 @@ from stepwatch.rollups import latency, refresh
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Memory, Payload
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
-from tests.support.pipeline import START_MICROS, make_step, seal_steps, seal_trace
+from tests.support.fleet_history import make_loop
+from tests.support.pipeline import START_MICROS, make_log, make_step, seal_steps, seal_trace
 
 SERIES = ("job", "run", "worker", "phase")
 
@@ -44,7 +45,35 @@ def percentiles(values):
 
 def times(rows):
     values = known(rows, "duration_ms")
-    return {"steps": len(rows), "mean_ms": fmean(values) if values else None, **percentiles(values)}
+    return {"steps": len(rows), "mean_ms": mean(values), **percentiles(values), **waits(rows)}
+
+
+def mean(values):
+    return fmean(values) if values else None
+
+
+def waits(rows):
+    gaps = known(rows, "gap_ms")
+    minutes = [known(inside, "gap_ms") for inside in rolling(rows, SERIES, [1]).values()]
+    return {
+        "known_gaps": len(gaps),
+        "mean_gap_ms": mean(gaps),
+        "usual_gap_ms": median_low(map(median_low, filter(None, minutes))) if gaps else None,
+        "max_gap_ms": max(gaps, default=None),
+        "mean_sync_wait_ms": mean(known(rows, "sync_wait_ms")),
+    }
+
+
+def logged(rows):
+    finite = [row["value"] for row in rows if math.isfinite(row["value"])]
+    return {
+        "count": len(rows),
+        "non_finite": len(rows) - len(finite),
+        "sum": sum(finite) if finite else None,
+        "mean": mean(finite),
+        "min": min(finite, default=None),
+        "max": max(finite, default=None),
+    }
 
 
 def sizes(rows):
@@ -77,6 +106,11 @@ def assert_equals_recomputation(pipeline):
     steps, memory = pipeline.rows("FROM steps"), pipeline.rows("FROM step_memory")
     expected = {key: times(rows) for key, rows in rolling(steps, SERIES).items()}
     assert_table(pipeline, "rollup_latency", SERIES, expected)
+
+    keys = (*SERIES, "name")
+    minutes = rolling(pipeline.rows("FROM metrics"), keys, [1])
+    assert minutes
+    assert_table(pipeline, "rollup_metrics", keys, {k: logged(v) for k, v in minutes.items()})
 
     keys = (*SERIES, "allocator")
     expected = {key: sizes(rows) for key, rows in rolling(memory, keys).items()}
@@ -135,6 +169,12 @@ def random_envelopes(noise, sealer):
             yield seal_trace(sealer, StepStats(dev_stats=[{"node_stats": nodes}]), step, 0, origin)
         if noise.random() < 0.9:
             step.duration_nanos = noise.randrange(10**9)
+        for field in noise.sample(["gap_nanos", "sync_wait_nanos"], noise.randrange(3)):
+            setattr(step, field, noise.randrange(10**9))
+        if noise.random() < 0.3:
+            values = [noise.choice([math.nan, -math.inf, *range(9)]) for _ in range(3)]
+            logs = [make_log(step, **{noise.choice(["loss", "lr"]): value}) for value in values]
+            yield sealer.seal(origin, TOPIC_STEPS, Payload(logs=logs))
         for name in noise.sample(["host", "cuda:0"], noise.randrange(3)):
             peak, held = (sometimes(noise.randrange(1 << 36)) for _ in range(2))
             step.memory.append(Memory(allocator=name, peak_bytes=peak, held_bytes=held))
@@ -172,6 +212,61 @@ def test_percentiles_are_real_durations_less_than_one_percent_too_long(pipeline)
         for name, exact in percentiles(inside).items():
             assert row[name] in inside
             assert exact <= row[name] < exact * 1.01
+
+
+def send_logs(pipeline, logs):
+    pipeline.send(pipeline.sealer.seal(Origin("job", "run", "0"), TOPIC_STEPS, Payload(logs=logs)))
+    refresh_rollups(pipeline.store)
+
+
+def read_paces(pipeline):
+    """Of the series, of the job, and of the list of runs."""
+    refresh_rollups(pipeline.store)
+    pace = "SELECT DISTINCT steps_per_second FROM {} WHERE phase = 'train'"
+    tables = ("rollup_latency", "rollup_jobs", "internal.run_paces")
+    return [pipeline.value(pace.format(table)) for table in tables]
+
+
+def test_throughput_counts_gaps_and_pauses_but_not_other_phases(pipeline):
+    train = make_loop(range(21), 0, 25, 75, pauses={5: 2075})
+    evaluation = make_loop(range(30), 5, 1000, 0, phase="PHASE_INFER")
+    pipeline.send_steps(train + evaluation)
+    assert read_paces(pipeline) == [pytest.approx(20 / 4)] * 3
+    gaps = "SELECT DISTINCT usual_gap_ms, max_gap_ms FROM rollup_latency WHERE phase = 'train'"
+    assert pipeline.tuples(gaps) == [(75, 2075)]
+
+
+@pytest.mark.parametrize("gap_every", [None, 3], ids=["no gaps", "steps overlap"])
+def test_pace_goes_by_the_clock_where_gaps_are_unknown(pipeline, gap_every):
+    steps = [make_step(n, n / 2, duration_nanos=10**9) for n in range(99)]
+    for step in steps[::gap_every] if gap_every else []:
+        step.gap_nanos = 0
+    pipeline.send_steps(steps)
+    assert read_paces(pipeline) == [None, None, pytest.approx(99 / 50)]
+
+
+def test_samples_a_second_follow_steps_that_come_after_their_numbers(pipeline):
+    steps = make_loop(range(10), 0, 50, 150)
+    logs = [make_log(step, samples=8, tokens=100, loss=1) for step in steps for _ in range(2)]
+    send_logs(pipeline, [*logs, make_log(make_step(None, 30), samples=1000)])
+    rates = "SELECT name, per_second FROM rollup_metrics ORDER BY name"
+    assert pipeline.tuples(rates) == [("loss", None), ("samples", None), ("tokens", None)]
+    Retention(pipeline.store).run(Ages(0, 0), datetime(2100, 1, 1, tzinfo=UTC))
+    pipeline.send_steps(steps)
+    refresh_rollups(pipeline.store)
+    assert pipeline.tuples(rates) == [("loss", None), ("samples", 16 * 5), ("tokens", 200 * 5)]
+
+
+def test_last_number_is_the_latest_steps_and_extremes_stop_no_pass(pipeline):
+    early, late = make_step(0, 0), make_step(1, 1)
+    send_logs(pipeline, [make_log(late, loss=9, huge=1e308), make_log(late, loss=8, huge=1e308)])
+    send_logs(pipeline, [make_log(late, loss=v, nan=math.nan) for v in (7, 1, 4)])
+    send_logs(pipeline, [make_log(early, loss=math.nan)])
+    assert pipeline.tuples("SELECT name, last::TEXT, max FROM rollup_metrics ORDER BY name") == [
+        ("huge", "1e+308", 1e308),
+        ("loss", "4.0", 9),
+        ("nan", "nan", None),
+    ]
 
 
 def test_late_step_corrects_its_windows_and_touches_no_others(pipeline):

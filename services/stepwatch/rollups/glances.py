@@ -7,6 +7,7 @@ from stepwatch.rollups.windows import Bounds
 MOST_POINTS = 64
 
 # The minute before is read too, for the workers that have no step in the newest one yet.
+# Without gaps, the pace is by the clock, and so counts the time spent in other phases too.
 _PACES = """
     CREATE TEMP TABLE paces AS
     WITH latest AS (
@@ -19,7 +20,9 @@ _PACES = """
         FROM latest JOIN internal.workers USING (job, run, worker)
     )
     SELECT job, run, phase, max(window_end) AS window_end,
-           median(steps / seconds) FILTER (seconds > 0) AS steps_per_second, max(p95_ms) AS p95_ms
+           median(coalesce(timed.steps_per_second, if(seconds > 0, steps / seconds, NULL)))
+               AS steps_per_second,
+           max(p95_ms) AS p95_ms
     FROM timed GROUP BY ALL"""
 _SAVE_PACES = """
     DELETE FROM internal.run_paces AS old USING paces AS new

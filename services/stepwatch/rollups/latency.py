@@ -31,36 +31,52 @@ _FIGURES = f"""
         FROM ranked GROUP BY number
     )"""
 
+# Gaps and sync waits have no histogram. Only the steps and minutes that have any are read for them.
+_WAITS_OF_STEPS = """
+    SELECT number, nullif(count(gap_ms), 0) AS known_gaps, avg(gap_ms) AS mean_gap_ms,
+           quantile_disc(gap_ms, 0.5) AS usual_gap_ms, max(gap_ms) AS max_gap_ms,
+           nullif(count(sync_wait_ms), 0) AS known_waits, avg(sync_wait_ms) AS mean_sync_wait_ms
+    FROM ({}) WHERE gap_ms IS NOT NULL OR sync_wait_ms IS NOT NULL GROUP BY number"""
+_WAITS_OF_MINUTES = """
+    SELECT number, sum(known_gaps) AS known_gaps,
+           sum(known_gaps * mean_gap_ms) / sum(known_gaps) AS mean_gap_ms,
+           quantile_disc(usual_gap_ms, 0.5) AS usual_gap_ms, max(max_gap_ms) AS max_gap_ms,
+           sum(known_waits) AS known_waits,
+           sum(known_waits * mean_sync_wait_ms) / sum(known_waits) AS mean_sync_wait_ms
+    FROM {} WHERE known_gaps IS NOT NULL OR known_waits IS NOT NULL GROUP BY number"""
+
+_STEPS = f"""
+    FROM (SELECT *, internal.minute_end(started_at) AS window_end FROM steps
+          WHERE started_at >= $first - INTERVAL 1 MINUTE AND started_at < $last)
+    JOIN (FROM windows WHERE window_minutes = 1) USING ({SERIES}, window_end)"""
 _INSERT_MINUTES = f"""
     INSERT INTO internal.rollup_latency BY NAME
     WITH entries AS (
-        SELECT number, duration_ms AS ms, 1 AS steps, duration_ms AS mean_ms
-        FROM (SELECT *, internal.minute_end(started_at) AS window_end FROM steps
-              WHERE started_at >= $first - INTERVAL 1 MINUTE AND started_at < $last)
-        JOIN (FROM windows WHERE window_minutes = 1) USING ({SERIES}, window_end)
-    ), {_FIGURES}
-    SELECT * EXCLUDE (number) FROM figures JOIN windows USING (number)"""
+        SELECT number, duration_ms AS ms, 1 AS steps, duration_ms AS mean_ms {_STEPS}
+    ), {_FIGURES}, waits AS ({_WAITS_OF_STEPS.format(_STEPS)})
+    SELECT * EXCLUDE (number)
+    FROM figures JOIN windows USING (number) LEFT JOIN waits USING (number)"""
 
+_SERIES_MINUTES = f"""
+    ({COVERED.format(windows="windows")} WHERE window_minutes > 1)
+    JOIN ({_MINUTES}) USING ({SERIES}, minute)"""
 _INSERT_LONGER = f"""
     INSERT INTO internal.rollup_latency BY NAME
     WITH entries AS (
-        SELECT number, mean_ms, unnest(histogram, recursive := true)
-        FROM ({COVERED.format(windows="windows")} WHERE window_minutes > 1)
-        JOIN ({_MINUTES}) USING ({SERIES}, minute)
-    ), {_FIGURES}
-    SELECT * EXCLUDE (number, histogram) FROM figures JOIN windows USING (number)"""
+        SELECT number, mean_ms, unnest(histogram, recursive := true) FROM {_SERIES_MINUTES}
+    ), {_FIGURES}, waits AS ({_WAITS_OF_MINUTES.format(_SERIES_MINUTES)})
+    SELECT * EXCLUDE (number, histogram)
+    FROM figures JOIN windows USING (number) LEFT JOIN waits USING (number)"""
 
+_JOB_MINUTES = f"covered JOIN ({_MINUTES}) USING ({JOB}, minute)"
 _INSERT_JOBS = f"""
     INSERT INTO internal.rollup_jobs BY NAME
     WITH covered AS ({COVERED.format(windows="windows")}),
     entries AS (
-        SELECT number, mean_ms, unnest(histogram, recursive := true)
-        FROM covered JOIN ({_MINUTES}) USING ({JOB}, minute)
-    ), {_FIGURES},
+        SELECT number, mean_ms, unnest(histogram, recursive := true) FROM {_JOB_MINUTES}
+    ), {_FIGURES}, waits AS ({_WAITS_OF_MINUTES.format(_JOB_MINUTES)}),
     workers AS (
-        SELECT number, count(DISTINCT (run, worker)) AS workers
-        FROM covered JOIN ({_MINUTES}) USING ({JOB}, minute)
-        GROUP BY ALL
+        SELECT number, count(DISTINCT (run, worker)) AS workers FROM {_JOB_MINUTES} GROUP BY ALL
     ), allocators AS (
         SELECT number, allocator, max(max_peak_bytes) AS peak
         FROM covered JOIN ({MINUTE_ROWS.format(table="rollup_memory")}) USING ({JOB}, minute)
@@ -71,7 +87,7 @@ _INSERT_JOBS = f"""
     )
     SELECT * EXCLUDE (number, histogram, peaks), coalesce(peaks, MAP {{}}) AS max_peak_bytes
     FROM figures JOIN windows USING (number) JOIN workers USING (number)
-    LEFT JOIN peaks USING (number)"""
+    LEFT JOIN peaks USING (number) LEFT JOIN waits USING (number)"""
 
 
 def insert_series(db: DuckDBPyConnection, bounds: Bounds) -> None:

@@ -13,7 +13,8 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.rollups import latency, memory, operations, ops, windows
 from stepwatch.rollups.glances import refresh_glances
-from stepwatch.store.archive import thaw
+from stepwatch.rollups.metrics import refresh_metrics
+from stepwatch.store.archive import TABLES, thaw
 from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
@@ -39,7 +40,7 @@ _CLAIM = """
 _REACHED = """
     SELECT job, run, min(window_end) AS first_at, max(window_end) + INTERVAL 59 MINUTE AS last_at
     FROM stale GROUP BY ALL"""
-_TABLES = ["rollup_latency", "rollup_memory", "rollup_jobs", "rollup_ops", "rollup_operations"]
+_TABLES = [name for name in TABLES if name.startswith("rollup_")]
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
 
 
@@ -107,6 +108,7 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
 
     clear_windows("rollup_latency", windows.SERIES, "has_steps", "has_steps")
     latency.insert_series(db, bounds)
+    refresh_metrics(db, bounds)
 
     clear_windows("rollup_memory", windows.SERIES, "has_memory", "has_memory")
     db.execute(memory.INSERT_MINUTES, bounds)
