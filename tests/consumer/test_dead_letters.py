@@ -101,3 +101,16 @@ def test_quick_weight_counts_every_item_of_a_list(field):
     stats = StepStats(dev_stats=[{"node_stats": [{field: [{}] * 1000}] * 7}])
     payload = Payload(traces=[Trace(step_stats=stats)]).SerializeToString()
     assert 7009 <= weight.weigh(payload, 1) < 7100
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"logs": [{}] * 2000}, {"logs": [{"metrics": [{}] * 2000}]}, {"utilization": [{}] * 2000}],
+    ids=["logs", "metrics", "utilization"],
+)
+def test_logged_numbers_and_readings_are_weighed(monkeypatch, fields):
+    payload = Payload(**fields).SerializeToString()
+    assert weight.weigh(payload, 1) >= 2000
+    monkeypatch.setattr(weight, "MOST_ITEMS", 1999)
+    with pytest.raises(BadInputError, match="over 1,999"):
+        weight.weigh(payload, 1)

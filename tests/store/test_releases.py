@@ -10,10 +10,13 @@ from datetime import timedelta
 import pytest
 
 from stepwatch.client.spool import Spool
+from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.store.backup import restore
 from stepwatch.store.database import Store
 from stepwatch.store.retention import Ages, Retention
+from stepwatch.wire.envelope import Origin
 from tests.store.write_release import DESTINATION, RELEASES
+from tests.support.fleet_history import make_loop
 from tests.support.history import START
 from tests.support.pipeline import Pipeline, make_step
 from tests.support.programs import ROOT, missing
@@ -61,6 +64,22 @@ def test_released_archive_is_read_and_merged_beside_files_with_new_columns(table
             totals = "SELECT count(*), sum(reserved_bytes) FROM step_memory"
             assert pipeline.tuples(totals) == [(count + added, 5 * added)]
             assert pipeline.value("SELECT count(reserved_bytes) FROM archive.step_memory") == added
+
+
+def test_released_steps_and_windows_have_no_gaps_and_join_those_that_do(tables, tmp_path):
+    monday = "job = 'resnet' AND run = 'monday'"
+    totals = f"""
+        SELECT count(*), sum(gap_ms), (
+            SELECT (steps, known_gaps, mean_gap_ms)::TEXT FROM rollup_latency
+            WHERE {monday} AND window_minutes = 60 ORDER BY window_end DESC LIMIT 1)
+        FROM steps WHERE {monday}"""
+    with closing(Pipeline(tmp_path / "data")) as pipeline:
+        assert pipeline.tuples(totals) == [(60, None, "(60, 0, NULL)")]
+        pipeline.send_steps(make_loop(range(3), 1800, 100, 7), Origin("resnet", "monday", "0"))
+        refresh_rollups(pipeline.store)
+        for days in (0, 2):
+            Retention(pipeline.store).run(Ages(0, 0), START + timedelta(days, minutes=40))
+            assert pipeline.tuples(totals) == [(63, 14, "(63, 2, 7.0)")]
 
 
 @pytest.mark.parametrize("version", VERSIONS)

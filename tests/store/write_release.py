@@ -21,6 +21,7 @@ from stepwatch.store.backup import stream_backup
 from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
+from tests.support.fleet_history import fill_fleet_history
 from tests.support.history import END, START, fill_history
 from tests.support.pipeline import Pipeline, make_step, seal_steps
 from tests.support.programs import DATA
@@ -33,6 +34,7 @@ DESTINATION = Destination("url", "http://127.0.0.1:6063")
 def write(root):
     with closing(Pipeline(root / "data")) as pipeline:
         fill_history(pipeline)
+        fill_fleet_history(pipeline)
         stats = RunMetadata.FromString((DATA / "mlp_bfc-train-step1.pb").read_bytes()).step_stats
         for seconds in (0, 1100):
             pipeline.send_trace(stats, make_step(seconds, seconds), origin=Origin("mlp", "a", "0"))
