@@ -170,6 +170,7 @@ def test_a_later_row_shows_whether_the_day_is_first(later, month):
         (with_column("duration_ms", "#DIV/0!"), "not a number"),
         (with_column("duration_ms", "2 s"), "not a number"),
         (with_column("duration_ms", "1e17"), "too large"),
+        (with_column("gap_ms", "-1"), "line 2: gap_ms '-1' is negative"),
         (with_column("held_bytes", "1.5"), "in bytes"),
         (with_column("held_bytes", "-1"), "negative"),
         (with_column("held_bytes", "9" * 5000), "too large"),
@@ -177,6 +178,7 @@ def test_a_later_row_shows_whether_the_day_is_first(later, month):
         (with_column("run", "a", "b" * 300), "line 3: the run name is longer"),
         (with_column("Peak Bytes", "1"), "two columns mean peak_bytes"),
         ("step,peak_mb\n1,2\n", "no peak_bytes column"),
+        ("step,duration_ms,peak_mb\n1,2,3\n", "no peak_bytes column"),
         ("1,2\n3,4\n", "nor a table with step and peak_bytes"),
         (HEADER, "no rows"),
         (CSV + ",,1,2,3\n", "line 4 has no step"),
@@ -265,6 +267,24 @@ def test_exported_operation_metrics_give_the_same_record(content):
 def test_operation_phase_is_read_however_it_was_typed():
     [piece] = pieces(OPERATION.replace("{", '{"phase": "\uff29nfer.", '))
     assert piece.payload.operations[0].phase == PHASE_INFER
+
+
+@pytest.mark.parametrize("style", ["csv", "json"])
+def test_stores_own_steps_come_back_with_their_gaps(site, style):
+    table = "step,peak_bytes,duration_ms,gap_ms,sync_wait_ms\n0,1,10,,\n1,1,10,1.234,0\n"
+    Path("first.csv").write_text(table)
+    site.run("import", "first.csv", "--job", "j")
+    Path("steps.out").write_text(site.run("sql", "FROM steps", "--format", style).stdout)
+    site.run("import", "steps.out", "--job", "j", "--run", "second")
+    rows = site.sql("SELECT run, step, gap_ms, sync_wait_ms FROM steps ORDER BY ALL")
+    assert [tuple(row.values()) for row in rows] == [
+        (run, *values) for run in ("first", "second") for values in ((0, None, None), (1, 1.234, 0))
+    ]
+
+
+def test_joined_tables_of_gaps_may_repeat_their_header():
+    joined = "step,gap_ms\n1,2\nstep,gap_ms\n2,3\n"
+    assert [step.gap_nanos for step in steps(joined)] == [2_000_000, 3_000_000]
 
 
 def test_import_stores_each_step_once_and_nothing_of_a_bad_file(site):

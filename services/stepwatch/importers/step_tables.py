@@ -13,7 +13,7 @@ from stepwatch.errors import BadInputError
 from stepwatch.importers.json_records import keyword
 from stepwatch.importers.placement import Labels
 from stepwatch.importers.table import Table
-from stepwatch.importers.table_numbers import read_numbers, read_whole_numbers
+from stepwatch.importers.table_numbers import DURATIONS, read_numbers, read_whole_numbers
 from stepwatch.importers.table_times import read_times
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
@@ -61,10 +61,7 @@ class _Rows:
         self.numbers = read_whole_numbers(table, "step")
         self.times = read_times(table)
         self.has_times = any(self.times)
-        self.nanos = [
-            None if ms is None else round(ms * 1_000_000)
-            for ms in read_numbers(table, "duration_ms", below=_LONGEST_MS)
-        ]
+        self.nanos, self.gaps, self.waits = (_read_nanos(table, column) for column in DURATIONS)
         sizes = (read_whole_numbers(table, f"{size}_bytes") for size in ("peak", "held", "limit"))
         self.sizes = list(zip(*sizes, strict=True))
         self.jobs = self._names("job", None, labels.job)
@@ -94,6 +91,11 @@ class _Rows:
                 line = self.table.lines[cells.index(cell)]
                 raise BadInputError(f"line {line}: {error}") from error
         return [parsed[cell] for cell in cells]
+
+
+def _read_nanos(table: Table, column: str) -> list[int | None]:
+    numbers = read_numbers(table, column, below=_LONGEST_MS)
+    return [None if ms is None else round(ms * 1_000_000) for ms in numbers]
 
 
 def _name(column: str, cell: str) -> str:
@@ -190,6 +192,10 @@ def _payload(origin: Origin, steps: list[_Step], rows: _Rows) -> Payload:
         for row in step.rows:
             if (nanos := rows.nanos[row]) is not None:
                 message.duration_nanos = max(nanos, message.duration_nanos)
+            if (nanos := rows.gaps[row]) is not None:
+                message.gap_nanos = max(nanos, message.gap_nanos)
+            if (nanos := rows.waits[row]) is not None:
+                message.sync_wait_nanos = max(nanos, message.sync_wait_nanos)
             if (allocator := rows.allocators[row]) is not None:
                 peak, held, limit = rows.sizes[row]
                 message.memory.add(

@@ -15,7 +15,7 @@ from stepwatch.errors import BadInputError
 from stepwatch.importers.json_records import plain_name, read_records
 
 _REQUIRED = ("step", "peak_bytes")
-_MEASURES = ("started_at", "duration_ms", "held_bytes", "limit_bytes")
+_MEASURES = ("started_at", "duration_ms", "gap_ms", "sync_wait_ms", "held_bytes", "limit_bytes")
 _LABELS = ("job", "run", "worker", "phase", "allocator")
 _COLUMNS = {plain_name(name): name for name in (*_REQUIRED, *_MEASURES, *_LABELS)}
 _SEPARATORS = ",;\t|"
@@ -117,12 +117,18 @@ def _json_cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def _find_missing(names: Sequence[str | None]) -> list[str]:
+    """The store's own `steps` has gaps, and no memory."""
+    required = ("step",) if "gap_ms" in names else _REQUIRED
+    return [name for name in required if name not in names]
+
+
 def _require_columns(names: Sequence[str], line: int) -> None:
-    for name in _REQUIRED:
-        if name not in names:
-            raise BadInputError(
-                f"line {line}: there is no {name} column: a step table needs step and peak_bytes"
-            )
+    if missing := _find_missing(names):
+        raise BadInputError(
+            f"line {line}: there is no {missing[0]} column: "
+            "a step table needs step, and peak_bytes or gap_ms"
+        )
 
 
 def _find_header(head: list[str]) -> _Header | None:
@@ -135,7 +141,7 @@ def _find_header(head: list[str]) -> _Header | None:
         for index, line in enumerate(head)
         if separator in line
     ]
-    whole = [header for header in found if all(name in header.names for name in _REQUIRED)]
+    whole = [header for header in found if not _find_missing(header.names)]
     if whole:
         # A title may hold the same words, but seldom with a real separator between them.
         return min(whole, key=lambda header: (header.separator == " ", header.line))
@@ -206,7 +212,7 @@ def _is_data(cells: list[str], header: _Header, line: int) -> bool:
     if not any(cell[-1:] in "pP " and _column(cell) == "step" for cell in cells):
         return True
     names = [_column(cell) for cell in cells]
-    if "peak_bytes" not in names:
+    if _find_missing(names):
         return True
     if _places(names) != _places(header.names):
         raise BadInputError(

@@ -12,7 +12,8 @@ Number = int | Decimal
 _MISSING = frozenset(
     {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"}
 )
-_NUMERIC_COLUMNS = ("step", "duration_ms", "peak_bytes", "held_bytes", "limit_bytes")
+DURATIONS = ("duration_ms", "gap_ms", "sync_wait_ms")
+_NUMERIC_COLUMNS = ("step", *DURATIONS, "peak_bytes", "held_bytes", "limit_bytes")
 _OTHER_MARK = {".": ",", ",": "."}
 _UNITS = {
     "ms": re.compile(r"\s*(ms|msec|milliseconds?)$", re.IGNORECASE),
@@ -128,11 +129,11 @@ def _decimal_mark(table: Table, column: str, cells: list[str]) -> str:
         return "."
     cell = cells[row]
     mark = cell[-4]
-    if column == "duration_ms" and mark == "." and table.separator in (",", None):
+    if column in DURATIONS and mark == "." and table.separator in (",", None):
         return mark
     others = [_tidy(table, name) for name in _NUMERIC_COLUMNS if name in table.columns]
     elsewhere = {shown for other in others if (shown := next(_shown_marks(other), None))}
-    if column != "duration_ms":
+    if column not in DURATIONS:
         # Steps have no fractions, so 999 beside 1.000 shows a separator of thousands.
         beside_small = column == "step" and any(c.isdecimal() and len(c) < 4 for c in cells)
         if beside_small or elsewhere == {_OTHER_MARK[mark]} or (mark == table.separator == ","):
