@@ -1,4 +1,4 @@
-"""Twenty minutes in the life of two jobs, in which every cookbook question has an answer.
+"""Twenty minutes in the life of two jobs, which send no gaps and no logged numbers.
 
 - `resnet/monday` is healthy: 100 ms a step. It redoes steps 25 to 29 after a checkpoint.
 - `resnet/tuesday` takes 120 ms a step. Worker 1 leaks, nears its limit and dies. Worker 2 takes
