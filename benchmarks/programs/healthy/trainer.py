@@ -13,16 +13,11 @@ SECONDS = float(os.environ.get("PROGRAM_SECONDS", 60))
 torch.set_num_threads(1)
 
 
-class Steps(transformers.TrainerCallback):
+class Pace(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, **others):
         self.deadline = time.monotonic() + SECONDS
 
-    def on_step_begin(self, args, state, control, **others):
-        self.step = run.step()
-        self.step.__enter__()
-
     def on_step_end(self, args, state, control, **others):
-        self.step.__exit__(None, None, None)
         control.should_training_stop = time.monotonic() > self.deadline
         time.sleep(0.005)
 
@@ -44,4 +39,5 @@ with tempfile.TemporaryDirectory() as folder:
         save_strategy="no",
         disable_tqdm=True,
     )
-    transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[Steps()]).train()
+    callbacks = [run.trainer_callback(), Pace()]
+    transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=callbacks).train()

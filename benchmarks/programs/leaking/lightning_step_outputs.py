@@ -13,16 +13,11 @@ SECONDS = float(os.environ.get("PROGRAM_SECONDS", 45))
 torch.set_num_threads(1)
 
 
-class Steps(lightning.Callback):
+class Pace(lightning.Callback):
     def on_train_start(self, trainer, module):
         self.deadline = time.monotonic() + SECONDS
 
-    def on_train_batch_start(self, *arguments):
-        self.step = run.step()
-        self.step.__enter__()
-
     def on_train_batch_end(self, trainer, *arguments):
-        self.step.__exit__(None, None, None)
         trainer.should_stop = time.monotonic() > self.deadline
         time.sleep(0.03)
 
@@ -48,7 +43,7 @@ run = stepwatch.init("lightning_step_outputs")
 trainer = lightning.Trainer(
     accelerator="cpu",
     max_epochs=-1,
-    callbacks=[Steps()],
+    callbacks=[run.lightning_callback(), Pace()],
     logger=False,
     num_sanity_val_steps=0,
     enable_checkpointing=False,
