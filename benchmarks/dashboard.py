@@ -29,7 +29,16 @@ FILL = f"""
     ) ORDER BY started_at"""
 STORE = """
     INSERT INTO internal.steps BY NAME
-    SELECT * EXCLUDE (noise), 40 + noise % 1000 / 100 AS duration_ms, false AS traced FROM new;
+    SELECT * EXCLUDE (noise), 40 + noise % 1000 / 100 AS duration_ms, false AS traced,
+           noise % 500 / 100 + if(step % 5000 = 4999, 9000, 0) AS gap_ms,
+           if(job = 'long', noise % 300 / 100, NULL) AS sync_wait_ms FROM new;
+    INSERT INTO internal.metrics BY NAME
+    SELECT * EXCLUDE (noise), if(name = 'loss', noise % 1000 / (step + 1), 32) AS value
+    FROM new, unnest(['loss', 'samples']) AS names (name) WHERE job = 'long' ORDER BY started_at;
+    INSERT INTO internal.utilization BY NAME
+    SELECT job, run, worker, started_at, device, noise % 100 AS percent
+    FROM new, unnest(['cpu', 'cuda:0']) AS names (device)
+    WHERE step % if(job = 'long', 200, 10) = 0 ORDER BY started_at;
     INSERT INTO internal.step_memory BY NAME
     SELECT * EXCLUDE (noise), 2 ** 32 + noise % 9000000 AS peak_bytes, 2 ** 34 AS limit_bytes
     FROM new, unnest(['host', 'heap', 'cuda:0']) AS names (allocator) ORDER BY started_at;
@@ -39,7 +48,7 @@ STORE = """
     FROM new GROUP BY job, run, worker;
     INSERT INTO internal.stale_minutes BY NAME
     SELECT DISTINCT job, run, worker, phase, internal.minute_end(started_at) AS window_end,
-           true AS has_steps, true AS has_memory FROM new;
+           true AS has_steps, true AS has_memory, job = 'long' AS has_metrics FROM new;
     INSERT INTO alerts BY NAME
     SELECT job, run, worker, 'train' AS phase, 'host' AS allocator, 'memory_growth' AS rule,
            'firing' AS state, now() AS pending_at, now() AS fired_at, 100 AS onset_step,
@@ -54,6 +63,9 @@ PAGES = {
     "long run": f"/run?{LONG}",
     "its memory chart": f"/chart?measure=memory&{LONG}&allocator=host",
     "its latency chart": f"/chart?measure=latency&{LONG}",
+    "its gap chart": f"/chart?measure=gap&{LONG}",
+    "its loss chart": f"/chart?measure=metric&{LONG}&metric=loss",
+    "its GPU chart": f"/chart?measure=gpu&{LONG}",
     "its chart, zoomed": f"/chart?measure=latency&{LONG}&axis=step&low=1000&high=9000",
     "compare, two long runs": "/compare?a_job=long&a_run=a&b_job=long&b_run=b",
     "alerts": "/alerts",

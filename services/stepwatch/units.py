@@ -1,4 +1,4 @@
-"""Sizes and durations as people read them."""
+"""Sizes, durations and rates as people read them."""
 
 
 def format_bytes(count: float) -> str:
@@ -14,6 +14,10 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} seconds"
+
+
+def format_rate(per_second: float) -> str:
+    return f"{per_second:,.0f}/s" if abs(per_second) >= 100 else f"{per_second:.3g}/s"
 
 
 def format_ms(ms: float) -> str:

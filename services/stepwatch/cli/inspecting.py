@@ -92,7 +92,7 @@ def show(
     data: Data = None,
     url: Url = None,
 ) -> None:
-    """Describe a run: step times, memory, the costliest ops and operations, and alerts."""
+    """Describe a run: its workers, speed, latest metrics, memory, costliest ops and alerts."""
     from stepwatch.reports.costs import Grouping
     from stepwatch.reports.layout import runs_table, summary_tables
     from stepwatch.reports.runs import find_run
@@ -118,7 +118,7 @@ def compare(
     b: Annotated[str, Argument(help="The run to judge.")],
     job: Job = None,
     max_slowdown: Annotated[
-        float | None, _percent_option("Exit 1 if the median step time rose by more.")
+        float | None, _percent_option("Exit 1 if the time a step or the median step rose by more.")
     ] = None,
     max_p95_slowdown: Annotated[
         float | None, _percent_option("Exit 1 if the p95 step time rose by more.")

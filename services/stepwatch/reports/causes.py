@@ -83,10 +83,20 @@ _LARGEST_CHANGES = """
            [pair[2] FOR pair IN list_sort(timed_b)] AS b
     FROM ranked"""
 
+_OPERATING = """
+    SELECT worker FROM internal.workers
+    WHERE has_operations AND (job = $job_a AND run = $run_a OR job = $job_b AND run = $run_b)
+    LIMIT 1"""
+
 _CALLS = """
     SELECT phase, operation, arg_max(duration_ms, started_at, $latest) AS latest
     FROM operations WHERE job = $job AND run = $run AND step IS NULL
     GROUP BY ALL ORDER BY sum(duration_ms) DESC, operation LIMIT $most"""
+
+
+def has_operations(query: Query, a: Run, b: Run) -> bool:
+    """Whether either has any. It is quicker to ask than to compare none."""
+    return bool(fetch(query, _OPERATING, job_a=a.job, run_a=a.run, job_b=b.job, run_b=b.run))
 
 
 def compare_ops(

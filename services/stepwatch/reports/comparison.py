@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from stepwatch.reports.causes import compare_calls, compare_ops, compare_step_operations
+from stepwatch.reports.causes import (
+    compare_calls,
+    compare_ops,
+    compare_step_operations,
+    has_operations,
+)
 from stepwatch.reports.costs import Grouping
 from stepwatch.reports.latency import (
     MOST_SAMPLED_STEPS,
@@ -16,9 +21,11 @@ from stepwatch.reports.latency import (
 )
 from stepwatch.reports.memory import compare_peaks
 from stepwatch.reports.noise import Change, Verdict, judge, level_noise
+from stepwatch.reports.pace import Pace, estimate_paces
+from stepwatch.reports.pace_changes import TIME_A_STEP, PaceChanges, compare_paces
 from stepwatch.reports.runs import Query, Run, side_by_side
 
-SECTIONS = ("latency", "memory", "op_time", "op_memory", "operation")
+SECTIONS = ("pace", "throughput", "latency", "memory", "op_time", "op_memory", "operation")
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,10 @@ class Comparison:
     changes: tuple[Change, ...]
     # Sentences on what was not compared, and on what makes the runs unlike.
     notes: tuple[str, ...]
+    pace_a: tuple[Pace, ...]
+    pace_b: tuple[Pace, ...]
+    # The changes that say whether B is slower, as `_choose_speed` picks them.
+    speed: tuple[Change, ...]
 
     def section(self, name: str) -> tuple[Change, ...]:
         return tuple(change for change in self.changes if change.section == name)
@@ -48,6 +59,7 @@ def compare_runs(
     """`drift_percent` is how far the times of two runs of the same code differ on this machine."""
     drift = drift_percent / 100
     counts_a, counts_b = side_by_side(lambda: count_steps(query, a), lambda: count_steps(query, b))
+    operate = has_operations(query, a, b)
 
     @cache
     def steady(phase: str, traced: bool) -> tuple[SteadySteps, SteadySteps]:
@@ -64,7 +76,8 @@ def compare_runs(
             if traced is None:
                 continue
             changes += _compare_latency(*steady(phase, traced), traced, drift)
-            changes += compare_step_operations(query, *steady(phase, traced), drift, top)
+            if operate:
+                changes += compare_step_operations(query, *steady(phase, traced), drift, top)
             if True in counts_a[phase] and True in counts_b[phase]:
                 ops = compare_ops(query, *steady(phase, True), drift, top, by)
                 changes += ops
@@ -72,12 +85,20 @@ def compare_runs(
                     notes.append(f"{phase}: no traced op changed by more than its noise.")
         return changes, notes
 
-    (changes, step_notes), ((peaks, peak_notes), calls) = side_by_side(
-        compare_steps,
-        lambda: (compare_peaks(query, a, b, counts_a, counts_b), compare_calls(query, a, b, drift)),
+    ((changes, step_notes), calls), ((peaks, peak_notes), (paces_a, paces_b)) = side_by_side(
+        lambda: (compare_steps(), compare_calls(query, a, b, drift) if operate else []),
+        lambda: (
+            compare_peaks(query, a, b, counts_a, counts_b),
+            side_by_side(lambda: estimate_paces(query, a), lambda: estimate_paces(query, b)),
+        ),
     )
-    changes += [*peaks, *calls]
-    notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *peak_notes, *step_notes]
+    paces = compare_paces(paces_a, paces_b, drift)
+    changes += [*peaks, *calls, *paces.changes]
+    notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *paces.notes]
+    if "train" in counts_a.keys() & counts_b.keys() & (paces_a.keys() ^ paces_b.keys()):
+        side = "A" if "train" in paces_a else "B"
+        notes.append(f"train: only {side} has the time between steps, so that is not compared.")
+    notes += [*peak_notes, *step_notes]
     if any(change.verdict is Verdict.UNJUDGED for change in changes):
         notes.append(
             f'Where it says "{Verdict.UNJUDGED}", a run has too few steps or calls, so noise '
@@ -87,7 +108,36 @@ def compare_runs(
     steps_a, steps_b = (
         sum(sum(kinds.values()) for kinds in c.values()) for c in (counts_a, counts_b)
     )
-    return Comparison(a, b, (steps_a, steps_b), tuple(changes), tuple(notes))
+    return Comparison(
+        a=a,
+        b=b,
+        timed_steps=(steps_a, steps_b),
+        changes=tuple(changes),
+        notes=tuple(notes),
+        pace_a=tuple(side.pace for side in paces_a.values()),
+        pace_b=tuple(side.pace for side in paces_b.values()),
+        speed=tuple(_choose_speed(changes, paces)),
+    )
+
+
+def _choose_speed(changes: list[Change], paces: PaceChanges) -> Iterator[Change]:
+    """Throughput where batches differ in size. Elsewhere the time a step, and the median step.
+
+    The median is the steadier of the two, but means nothing if steps are a sliver of the time, or
+    if work has moved into them from between them and the whole is faster for it.
+    """
+    whole = {c.phase: c for c in changes if (c.section, c.name) == ("pace", TIME_A_STEP)}
+    for change in changes:
+        figure, same_phase = (change.section, change.name), whole.get(change.phase)
+        if change.phase in paces.resized:
+            if figure == ("throughput", paces.resized[change.phase]):
+                yield change
+        elif change is same_phase:
+            yield change
+        elif figure == ("latency", "p50") and change.phase not in paces.brief_steps:
+            has_moved = same_phase and same_phase.is_better and change.change > 0
+            if not has_moved:
+                yield change
 
 
 def _compare_latency(

@@ -8,7 +8,7 @@ from stepwatch.reports.noise import BLOCKS, FEWEST_BLOCKS, Estimate
 from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
 MOST_SAMPLED_STEPS = 10_000
-_MOST_WARM_UP_STEPS = 20
+MOST_WARM_UP_STEPS = 20
 _LATEST_STEPS = 200
 # With fewer steps than this, a block's p95 is only its maximum.
 _STEPS_PER_TAIL = 20
@@ -122,7 +122,7 @@ def steady_steps(query: Query, run: Run, phase: str, traced: bool, count: int) -
         phase=phase,
         traced=traced,
         stride=math.ceil(count / MOST_SAMPLED_STEPS),
-        warm_up=_MOST_WARM_UP_STEPS,
+        warm_up=MOST_WARM_UP_STEPS,
         blocks=BLOCKS,
         per_tail=_STEPS_PER_TAIL,
         latest=_LATEST_STEPS,

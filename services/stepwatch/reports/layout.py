@@ -8,25 +8,34 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from stepwatch.reports.comparison import Comparison
+from stepwatch.reports.context import Worker
 from stepwatch.reports.costs import OpCost
 from stepwatch.reports.memory import MemoryCurve
 from stepwatch.reports.noise import Change
+from stepwatch.reports.pace import Pace
 from stepwatch.reports.runs import Run
 from stepwatch.reports.sites import MemorySite
 from stepwatch.reports.summary import Summary
 from stepwatch.terminal import Figure, sparkline
-from stepwatch.units import format_bytes, format_ms, format_seconds
+from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.wire.frames import name_line
 
 _Row = dict[str, str | None]
 
 # A section's title, and its headings for a change's name and detail.
 _CHANGES = {
+    "pace": ("Where the time goes, after warm-up and without pauses", "figure", "detail"),
+    "throughput": ("Throughput, of all workers", "of", "counted"),
     "latency": ("Step time, after warm-up", "figure", "steps"),
     "memory": ("Peak memory", "allocator", "steps"),
     "op_time": ("Ops whose time per traced step changed", "op", "type"),
     "op_memory": ("Ops whose allocations per traced step changed", "op", "type"),
     "operation": ("Timed operations", "operation", "time"),
+}
+_UNITS: dict[str, Callable[[float], str]] = {
+    "ms": format_ms,
+    "bytes": format_bytes,
+    "per_second": format_rate,
 }
 
 
@@ -94,14 +103,28 @@ def summary_tables(summary: Summary) -> list[Table]:
         }
         for alert in summary.alerts
     ]
-    cut = f" ({len(alerts)} of {summary.alert_count:,})" * (summary.alert_count > len(alerts))
+    metrics: list[_Row] = [
+        {
+            "phase": metric.phase,
+            "name": metric.name,
+            "step": None if metric.step is None else _count(metric.step),
+            "value": Figure(f"{metric.value:.6g}"),
+        }
+        for metric in summary.metrics
+    ]
+    workers = [_worker(worker) for worker in summary.workers]
     tables = [
+        _table(f"Workers{_cut(workers, summary.run.workers)}", workers),
+        _table("Command", _commands(summary.workers)),
+        _table("Where the time goes, after warm-up", [_time_parts(pace) for pace in summary.pace]),
+        _table("Throughput", [row for pace in summary.pace if (row := _throughput(pace))]),
         _table("Step time", latency),
+        _table(f"Latest metrics{_cut(metrics, summary.metric_count)}", metrics),
         _table("Peak memory", [_curve(curve) for curve in summary.memory]),
         _table("Costliest ops by time, per traced step", list(map(_op, summary.ops_by_time))),
         _table("Costliest ops by memory, per traced step", list(map(_op, summary.ops_by_memory))),
         _table("Timed operations", operations),
-        _table(f"Alerts{cut}", alerts),
+        _table(f"Alerts{_cut(alerts, summary.alert_count)}", alerts),
         _table("Memory by source line", [_site(site) for site in summary.sites]),
         *[_stack(site) for site in summary.sites[:1] if site.is_blamed],
     ]
@@ -117,6 +140,52 @@ def comparison_tables(comparison: Comparison, top: int) -> list[Table]:
         for section, (title, name, detail) in _CHANGES.items()
         if (changes := comparison.section(section))
     ]
+
+
+def _worker(worker: Worker) -> _Row:
+    return {
+        "worker": worker.worker,
+        "status": worker.status,
+        "host": worker.host,
+        "commit": worker.git_commit,
+        "GPU": worker.gpu_model,
+        "mean CPU use": _figure(worker.cpu_percent, "{:,.0f}%".format),
+        "mean GPU use": _figure(worker.gpu_percent, "{:.0f}%".format),
+    }
+
+
+def _commands(workers: Sequence[Worker]) -> list[_Row]:
+    return [
+        {
+            "workers": ", ".join(worker.worker for worker in workers if worker.command == command),
+            "command": command,
+        }
+        for command in dict.fromkeys(worker.command for worker in workers if worker.command)
+    ]
+
+
+def _time_parts(pace: Pace) -> _Row:
+    paused = f"{format_ms(pace.pause_ms)} ({pace.pause_percent:.0f}%)"
+    return {
+        "phase": pace.phase,
+        "time a step": _ms(pace.ms_per_step),
+        "in the step": _ms(pace.in_step_ms),
+        "of which waiting for ranks": _ms(pace.sync_wait_ms),
+        "between steps": _ms(pace.between_ms),
+        "idle": _ms(pace.idle_ms),
+        "pauses": _count(pace.pauses) if pace.pauses else None,
+        "in pauses": Figure(paused) if pace.pauses else None,
+    }
+
+
+def _throughput(pace: Pace) -> _Row | None:
+    rates: _Row = {
+        "steps, each worker": _figure(pace.steps_per_second, format_rate),
+        "samples, all workers": _figure(pace.samples_per_second, format_rate),
+        "tokens, all workers": _figure(pace.tokens_per_second, format_rate),
+    }
+    phase = pace.phase if pace.idle_ms is None else f"{pace.phase}, while busy"
+    return {"phase": phase, **rates} if any(rates.values()) else None
 
 
 def _curve(curve: MemoryCurve) -> _Row:
@@ -165,7 +234,7 @@ def _op(cost: OpCost) -> _Row:
 
 
 def _change(change: Change, name: str, detail: str) -> _Row:
-    unit = format_bytes if change.unit == "bytes" else format_ms
+    unit = _UNITS[change.unit]
     return {
         "phase": change.phase,
         "lane": change.lane,
@@ -186,6 +255,10 @@ def _table(title: str, rows: Sequence[_Row]) -> Table:
     headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     cells = tuple(tuple(row[name] or "-" for name in headings) for row in rows)
     return Table(title, tuple(headings), cells)
+
+
+def _cut(rows: Sequence[_Row], total: int) -> str:
+    return f" ({len(rows):,} of {total:,})" if total > len(rows) else ""
 
 
 def _figure(value: float | None, unit: Callable[[float], str]) -> Figure | None:

@@ -13,6 +13,7 @@ FEWEST_BLOCKS = 5
 _FALSE_ALARM_RATE = 0.01
 # Each launch orders its ops anew, so a small tensor more or fewer is alive at every step's peak.
 _REORDERING_BYTES = 1 << 20
+_UNITS = {"memory": "bytes", "op_memory": "bytes", "throughput": "per_second"}
 
 
 class Verdict(StrEnum):
@@ -43,16 +44,17 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Change:
-    """One figure in both runs. `a`, `b`, `change` and `noise` are in `unit`: ms or bytes."""
+    """One figure in both runs. `a`, `b`, `change` and `noise` are in `unit`."""
 
-    # latency, memory, op_time, op_memory or operation.
+    # pace, throughput, latency, memory, op_time, op_memory or operation.
     section: str
     phase: str | None
-    # The statistic, the allocator, the node or op type, or the operation.
+    # The part of a step, the amount, the statistic, the allocator, the op or the operation.
     name: str
     # Which steps were compared, the op's type, or what an operation's time is counted over.
     detail: str | None
     lane: str | None
+    # ms, bytes or per_second.
     unit: str
     a: float | None
     b: float | None
@@ -63,6 +65,14 @@ class Change:
     verdict: Verdict
     count_a: int
     count_b: int
+
+    @property
+    def is_worse(self) -> bool:
+        return self.verdict is (Verdict.LOWER if self.section == "throughput" else Verdict.HIGHER)
+
+    @property
+    def is_better(self) -> bool:
+        return self.verdict in (Verdict.HIGHER, Verdict.LOWER) and not self.is_worse
 
 
 def judge(
@@ -91,7 +101,7 @@ def judge(
         name=name,
         detail=detail,
         lane=lane,
-        unit="bytes" if section.endswith("memory") else "ms",
+        unit=_UNITS.get(section, "ms"),
         a=a.value if a else None,
         b=b.value if b else None,
         change=change,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from stepwatch.reports.context import Metric, Worker, describe_workers, latest_metrics
 from stepwatch.reports.costs import (
     Grouping,
     OpCost,
@@ -12,6 +13,7 @@ from stepwatch.reports.costs import (
 )
 from stepwatch.reports.latency import Latency, step_latency
 from stepwatch.reports.memory import MemoryCurve, memory_curves
+from stepwatch.reports.pace import Pace, estimate_paces
 from stepwatch.reports.runs import Query, Run, fetch
 from stepwatch.reports.sites import MemorySite, find_sites
 
@@ -46,17 +48,23 @@ class Summary:
     alerts: tuple[Alert, ...]
     alert_count: int
     sites: tuple[MemorySite, ...]
+    pace: tuple[Pace, ...]
+    workers: tuple[Worker, ...]
+    # The loss first. There are `metric_count` in all.
+    metrics: tuple[Metric, ...]
+    metric_count: int
 
 
 def summarize(
     query: Query, run: Run, *, top: int = 10, points: int = 40, by: Grouping = Grouping.NODE
 ) -> Summary:
-    """`top` bounds each list of ops, operations and alerts, and `points` each memory curve."""
+    """`top` bounds each list, and `points` each memory curve."""
     latency = step_latency(query, run)
     is_traced = any(kind.traced for kind in latency)
     by_time, by_memory = costliest_ops(query, run, top, by) if is_traced else ((), ())
     alerts = fetch(query, _ALERTS, **run.key, top=top)
     alert_count = max((row.pop("total") for row in alerts), default=0)
+    metrics, metric_count = latest_metrics(query, run, top)
     return Summary(
         run=run,
         latency=latency,
@@ -67,4 +75,8 @@ def summarize(
         alerts=tuple(Alert(**row) for row in alerts),
         alert_count=alert_count,
         sites=find_sites(query, run, top),
+        pace=tuple(found.pace for found in estimate_paces(query, run).values()),
+        workers=describe_workers(query, run, top),
+        metrics=metrics,
+        metric_count=metric_count,
     )

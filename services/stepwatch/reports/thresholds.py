@@ -38,11 +38,9 @@ class Check:
 def check_thresholds(comparison: Comparison, thresholds: Thresholds) -> tuple[Check, ...]:
     """A regression exceeds its threshold and its noise. Unknown noise excuses nothing."""
     latency = comparison.section("latency")
-    medians = [change for change in latency if change.name == "p50"]
-    if not medians and not any(comparison.timed_steps):
-        medians = list(comparison.section("operation"))
+    speed = comparison.speed if any(comparison.timed_steps) else comparison.section("operation")
     wanted = (
-        ("median time", thresholds.p50_percent, medians),
+        ("median time", thresholds.p50_percent, speed),
         ("p95 step time", thresholds.p95_percent, [c for c in latency if c.name == "p95"]),
         ("peak memory", thresholds.peak_percent, comparison.section("memory")),
     )
@@ -64,14 +62,19 @@ def _check(figure: str, percent: float, changes: Sequence[Change]) -> Iterator[C
         if change.a is None or change.b is None:
             yield Check(Outcome.INCONCLUSIVE, f"{subject} is {change.verdict}")
             continue
-        if change.change_percent is not None:
-            size = f"changed by {change.change_percent:+.1f}%"
+        rise, base = change.change, change.a
+        if change.section == "throughput":
+            # The threshold is on time, so this is the rise in the time that a fixed amount takes.
+            rise, base = -change.change, change.b
+            subject = f"{change.phase} time a {change.name.removesuffix('s')}"
+        if base:
+            size = f"changed by {100 * rise / base:+.1f}%"
         else:
             size = "rose from zero" if change.change else "stayed at zero"
         message = f"{subject} {size}, and {percent:g}% is allowed"
         if change.verdict is Verdict.UNJUDGED:
             message += " (noise cannot be judged)"
-        if 100 * change.change <= percent * change.a:
+        if 100 * rise <= percent * base:
             yield Check(Outcome.PASSED, message)
         elif change.verdict is Verdict.WITHIN_NOISE:
             yield Check(Outcome.INCONCLUSIVE, f"{message}, but noise could explain it")

@@ -16,10 +16,26 @@ MOST_LINES = 8
 Bound = Annotated[float | None, Query(allow_inf_nan=False, ge=-1e18, le=1e18)]
 
 _AXES = {"time": "epoch_us(started_at) / 1000", "step": "step::DOUBLE"}
+# A worker's cards are averaged. Utilization belongs to no step, and is the same in every phase.
+_UTILIZATION = """(
+    SELECT job, run, worker, $phase AS phase, NULL AS step, started_at, device = 'cpu' AS is_cpu,
+           avg(percent) AS percent
+    FROM utilization GROUP BY ALL)"""
+# A table, its column, and a condition on `$name`, which is the allocator or the metric.
 _MEASURES = {
-    "memory": ("step_memory", "peak_bytes", "allocator = $allocator"),
-    "latency": ("steps", "duration_ms", "$allocator IS NOT NULL"),
+    "memory": ("step_memory", "peak_bytes", "allocator = $name"),
+    "latency": ("steps", "duration_ms", "$name IS NOT NULL"),
+    "gap": ("steps", "gap_ms", "$name IS NOT NULL"),
+    "metric": ("metrics", "value", "name = $name"),
+    "cpu": (_UTILIZATION, "percent", "is_cpu AND $name IS NOT NULL"),
+    "gpu": (_UTILIZATION, "percent", "NOT is_cpu AND $name IS NOT NULL"),
 }
+# Where a slot is a minute or more, a minute's extremes draw the same line as all its values.
+_ROLLED_UP_METRICS = """(
+    SELECT job, run, worker, phase, name, greatest(least(window_end, $until), $since) AS started_at,
+           unnest([min, max, CASE WHEN non_finite > 0 THEN 'nan'::DOUBLE END]) AS value
+    FROM rollup_metrics WHERE job = $job AND run = $run AND name = $name)"""
+_MINUTE_MS = 60_000
 _READINGS = """
     SELECT worker, {x} AS x, {y}::DOUBLE AS y FROM {table}
     WHERE job = $job AND run = $run AND phase = $phase AND $worker IN ('', worker) AND {condition}
@@ -28,11 +44,11 @@ _EXTENT = "SELECT min(x) AS low, max(x) AS high FROM ({readings})"
 # The workers without a line of their own share one, so that no spike of theirs is hidden.
 _THINNED = """
     SELECT CASE WHEN list_contains($own::VARCHAR[], worker) THEN worker END AS line,
-           floor((x - $low) / $width) AS slot,
+           floor((x - $low) / $width) AS slot, isfinite(y) AS is_finite, min(x) AS first_x,
            arg_min(x, y) AS lowest_x, min(y) AS lowest,
            arg_max(x, y) AS highest_x, max(y) AS highest
     FROM ({readings}) WHERE x BETWEEN $low AND $high
-    GROUP BY line, slot ORDER BY length(line), line, slot"""
+    GROUP BY line, slot, is_finite ORDER BY length(line), line, slot"""
 _OWN_LINES = f"""
     SELECT worker FROM internal.workers WHERE job = $job AND run = $run AND $worker IN ('', worker)
     ORDER BY worker IN (SELECT worker FROM alerts WHERE job = $job AND run = $run
@@ -62,19 +78,20 @@ _LIMIT = """
 def add_routes(router: APIRouter, pages: Pages) -> None:
     @router.get("/chart")
     def chart(
-        measure: Literal["memory", "latency"],
+        measure: Literal["memory", "latency", "gap", "metric", "cpu", "gpu"],
         job: str,
         run: str,
         worker: str = "",
         phase: str = "train",
         allocator: str = "",
         axis: Axis = "time",
+        metric: str = "",
         low: Bound = None,
         high: Bound = None,
     ) -> Response:
         """Times are epoch milliseconds. `low` and `high` zoom in on the axis."""
-        view = View(find_run(pages.query, run, job), worker, phase, allocator, axis)
-        answer: dict[str, Any] = {"lines": _read_lines(pages, view, measure, low, high)}
+        view = View(find_run(pages.query, run, job), worker, phase, allocator, axis, metric)
+        answer = _read_points(pages, view, measure, low, high)
         if measure == "memory":
             limits = pages.rows(_LIMIT, **view.run.key, allocator=allocator)
             answer["limit"] = limits[0]["limit_bytes"] if limits else None
@@ -82,28 +99,39 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         return JSONResponse(answer)
 
 
-def _read_lines(
+def _read_points(
     pages: Pages, view: View, measure: str, low: float | None, high: float | None
-) -> list[dict[str, Any]]:
+) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so `non_finite` says where on the axis a slot first has one."""
     table, column, condition = _MEASURES[measure]
     readings = _READINGS.format(x=_AXES[view.axis], y=column, table=table, condition=condition)
-    params = view.span | {"phase": view.phase, "worker": view.worker, "allocator": view.allocator}
+    name = view.metric if measure == "metric" else view.allocator
+    params = view.span | {"phase": view.phase, "worker": view.worker, "name": name}
     if (low is None or high is None) and view.axis == "time":
         low = view.run.started_at.timestamp() * 1000 - 1
         high = view.run.last_seen_at.timestamp() * 1000 + 1
     elif low is None or high is None:
         [extent] = pages.rows(_EXTENT.format(readings=readings), **params)
         low, high = extent["low"] or 0.0, extent["high"] or 0.0
+    if measure == "metric" and view.axis == "time" and high - low >= SLOTS * _MINUTE_MS:
+        readings = _READINGS.format(
+            x=_AXES["time"], y=column, table=_ROLLED_UP_METRICS, condition=condition
+        )
     own = [row["worker"] for row in pages.rows(_OWN_LINES, **view.run.key, worker=view.worker)]
     zoom = {"low": low, "high": high, "width": max((high - low) / SLOTS, 1e-3), "own": own}
     points: dict[str | None, list[tuple[float, float]]] = defaultdict(list)
+    non_finite: dict[float, float] = {}
     for slot in pages.rows(_THINNED.format(readings=readings), **params, **zoom):
+        if not slot["is_finite"]:
+            non_finite[slot["slot"]] = min(slot["first_x"], non_finite.get(slot["slot"], high))
+            continue
         ends = {(slot["lowest_x"], slot["lowest"]), (slot["highest_x"], slot["highest"])}
         points[slot["line"]] += sorted(ends)
-    return [
+    lines = [
         {"worker": worker, "x": [x for x, _ in line], "y": [y for _, y in line]}
         for worker, line in points.items()
     ]
+    return {"lines": lines, "non_finite": sorted(non_finite.values())}
 
 
 def _read_growth(pages: Pages, view: View, limit_bytes: int | None) -> dict[str, Any] | None:

@@ -24,13 +24,14 @@ _PREVIOUS = """
     SELECT run FROM runs WHERE job = $job AND (started_at, run) < ($started_at, $run)
     ORDER BY started_at DESC, run DESC LIMIT 1"""
 
+# For a section: what B does if it is worse, or better, and what has changed if it is both.
+_SPEED_WORDS = ("is slower", "is faster", "step time")
 _WORDS = {
-    ("latency", Verdict.HIGHER): "is slower",
-    ("latency", Verdict.LOWER): "is faster",
-    ("memory", Verdict.HIGHER): "uses more memory",
-    ("memory", Verdict.LOWER): "uses less memory",
-    ("operation", Verdict.HIGHER): "has slower operations",
-    ("operation", Verdict.LOWER): "has faster operations",
+    "pace": _SPEED_WORDS,
+    "latency": _SPEED_WORDS,
+    "throughput": ("has lower throughput", "has higher throughput", "throughput"),
+    "operation": ("has slower operations", "has faster operations", "time"),
+    "memory": ("uses more memory", "uses less memory", "memory"),
 }
 
 
@@ -98,9 +99,9 @@ def _resolve(pages: Pages, picker: Picker, recent_runs: int) -> None:
 
 def _sum_up(comparison: Comparison) -> Headline:
     # A service without steps has only its operations to go by.
-    timing = comparison.section("latency") or comparison.section("operation")
+    timing = _timing(comparison) or comparison.section("operation")
     both = [c for c in (*timing, *comparison.section("memory")) if None not in (c.a, c.b)]
-    moved = [c for c in both if (c.section, c.verdict) in _WORDS]
+    moved = [c for c in both if c.is_worse or c.is_better]
     if not both:
         return Headline("These runs have no figure in common", "warn", [])
     if not moved:
@@ -110,11 +111,21 @@ def _sum_up(comparison: Comparison) -> Headline:
         scope = ", where there are enough steps to tell" if unjudged else ""
         return Headline(f"No change beyond noise{scope}", "" if unjudged else "good", both[:4])
     phrases = []
-    for section, noun in (("latency", "step time"), ("operation", "time"), ("memory", "memory")):
-        verdicts = {c.verdict for c in moved if c.section == section}
-        if len(verdicts) > 1:
+    for words in dict.fromkeys(_WORDS.values()):
+        worse, better, noun = words
+        directions = {c.is_worse for c in moved if _WORDS[c.section] == words}
+        if len(directions) > 1:
             phrases.append(f"has mixed changes in {noun}")
-        elif verdicts:
-            phrases.append(_WORDS[section, verdicts.pop()])
-    is_worse = any(c.verdict is Verdict.HIGHER for c in moved)
-    return Headline(f"B {' and '.join(phrases)}", "bad" if is_worse else "good", moved[:6])
+        elif directions:
+            phrases.append(worse if directions.pop() else better)
+    tone = "bad" if any(c.is_worse for c in moved) else "good"
+    rates = [c for c in comparison.section("throughput") if c not in moved]
+    return Headline(f"B {' and '.join(phrases)}", tone, [*moved[:6], *rates])
+
+
+def _timing(comparison: Comparison) -> list[Change]:
+    """The figures for speed. Without a time a step, the mean and p95 count too."""
+    phases = {c.phase for c in comparison.speed if c.section == "latency"}
+    phases -= {c.phase for c in comparison.section("pace")}
+    others = [c for c in comparison.section("latency") if c.phase in phases]
+    return list(dict.fromkeys([*comparison.speed, *others]))

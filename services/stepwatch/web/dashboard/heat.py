@@ -3,7 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
+from stepwatch.reports.pace import PaceEstimates
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.view import View
 
@@ -29,6 +31,12 @@ _CELLS = f"""
     )
     FROM compared JOIN furthest USING (worker) ORDER BY length(worker), worker"""
 _TIMES = _CELLS.format(value="avg(duration_ms)", table="steps", condition="NOT traced")
+# Ranks that exchange gradients all take as long as the slowest, so their waiting is taken off.
+_OWN_TIMES = _CELLS.format(
+    value="avg(duration_ms + gap_ms - coalesce(sync_wait_ms, 0))",
+    table="steps",
+    condition="NOT traced AND duration_ms + gap_ms <= $pause_ms",
+)
 _PEAKS = _CELLS.format(
     value="max(peak_bytes)::DOUBLE", table="step_memory", condition="allocator = $allocator"
 )
@@ -55,15 +63,19 @@ class HeatMap:
     workers: int
 
 
-def draw_heat_map(pages: Pages, view: View) -> list[HeatMap]:
+def draw_heat_map(pages: Pages, view: View, pace: PaceEstimates | None) -> list[HeatMap]:
     start = view.run.started_at
     slot_us = (view.run.last_seen_at - start) // timedelta(microseconds=COLUMNS) + 1
     params = view.span | {"phase": view.phase, "slot_us": slot_us}
     params["start_us"] = round(start.timestamp() * 1e6)
+    times: tuple[str, str, str, dict[str, Any]] = ("Mean step time", "ms", _TIMES, {})
+    if pace and pace.pace.between_ms is not None:
+        title = "Time a step" + ", less waiting for ranks" * (pace.pace.sync_wait_ms is not None)
+        times = (title, "ms", _OWN_TIMES, {"pause_ms": pace.pauses.over_ms})
     maps = []
     for title, unit, sql, extra in (
         ("Peak memory", "bytes", _PEAKS, {"allocator": view.allocator}),
-        ("Mean step time", "ms", _TIMES, {}),
+        times,
     ):
         rows: dict[str, list[Cell | None]] = defaultdict(lambda: [None] * COLUMNS)
         cells = pages.rows(sql, **params, **extra)

@@ -14,7 +14,7 @@ from stepwatch.gateway.tokens import Tokens
 from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.store.guard import Limits, run_query
-from stepwatch.units import format_bytes, format_ms, format_seconds
+from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.web.status import Ingest
 
 # No script runs but our own files. The chart library styles its elements inline.
@@ -63,6 +63,7 @@ _TEMPLATES.globals.update(link=link, pairs=lambda names: [(name, name) for name 
 _TEMPLATES.filters.update(
     bytes=_or_unknown(format_bytes),
     ms=_or_unknown(format_ms),
+    rate=_or_unknown(format_rate),
     seconds=_or_unknown(format_seconds),
     number=_or_unknown(lambda value: _format_number(value) if value - value == 0 else str(value)),
     age=_or_unknown(_format_age),

@@ -1,12 +1,14 @@
-"""One run: its alerts explained, then its charts, workers, ops and bad tensors."""
+"""One run: its alerts explained, then its pace, charts, workers, ops and bad tensors."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
+from stepwatch.reports.context import describe_workers
 from stepwatch.reports.costs import costliest_operations, costliest_ops
+from stepwatch.reports.pace import estimate_paces
 from stepwatch.reports.runs import Run, find_run
 from stepwatch.reports.sites import find_sites
 from stepwatch.web.dashboard.fleet import choose_sparkline, draw_sparkline
@@ -16,6 +18,8 @@ from stepwatch.web.dashboard.view import Axis, View
 
 _MOST_ALERTS = 4
 _MOST_ROWS = 8
+_MOST_WORKERS = 16
+_MOST_METRICS = 1000
 
 _ALERTS = f"""
     SELECT *, count(*) OVER () AS total FROM alerts
@@ -29,7 +33,18 @@ _KINDS = """
            (SELECT list(worker ORDER BY length(worker), worker)[:1000] FROM internal.workers
             WHERE job = $job AND run = $run) AS workers,
            EXISTS (FROM internal.workers WHERE job = $job AND run = $run AND has_operations)
-               AS has_operations"""
+               AS has_operations,
+           (SELECT list(DISTINCT if(device = 'cpu', 'cpu', 'gpu')) FROM utilization
+            WHERE job = $job AND run = $run) AS devices"""
+# The rollups have all names but those that are newer than their last pass.
+_METRICS = f"""
+    SELECT phase, list(name ORDER BY name <> 'loss', name IN ('samples', 'tokens'), name)
+                      [:{_MOST_METRICS}] AS names
+    FROM (SELECT phase, name FROM rollup_metrics WHERE job = $job AND run = $run
+          UNION
+          SELECT phase, name FROM metrics
+          WHERE job = $job AND run = $run AND started_at >= $recently)
+    GROUP BY phase"""
 _INSIDE = "job = $job AND run = $run AND started_at BETWEEN $since AND $until"
 _TRACED = f"""
     SELECT worker, phase, step, step_id, started_at, count(*) OVER () AS total
@@ -60,20 +75,30 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         allocator: str = "",
         axis: Axis | None = None,
         step: str = "",
+        metric: str = "",
     ) -> Response:
         found = find_run(pages.query, run, job)
         alerts = _read_alerts(pages, found, worker)
         [kinds] = pages.rows(_KINDS, **found.key)
-        phases = kinds["phases"] or ["train"]
+        recently = found.last_seen_at - timedelta(minutes=2)
+        logged = pages.rows(_METRICS, **found.key, recently=recently)
+        metrics = {row["phase"]: row["names"] for row in logged}
+        phases = sorted({*(kinds["phases"] or ()), *metrics}, reverse=True) or ["train"]
+        phase = phase or next((alert["phase"] for alert in alerts if alert["phase"]), phases[0])
+        names = metrics.get(phase, [])
+        if metric not in names and len(names) < _MOST_METRICS:
+            metric = ""
+        pace = estimate_paces(pages.query, found).get(phase)
         lines = [draw_sparkline(**curve) for curve in kinds["curves"] or []]
         worst = next((alert for alert in alerts if alert["allocator"]), {})
         fullest = choose_sparkline(lines, worst.get("allocator"))
         view = View(
             found,
             worker,
-            phase or next((alert["phase"] for alert in alerts if alert["phase"]), phases[0]),
+            phase,
             allocator or (fullest.allocator if fullest else ""),
             axis or ("time" if View.has_clock(found) else "step"),
+            metric or next(iter(names), ""),
         )
         number = int(step) if step.isdecimal() and len(step) < 19 else None
         traced = pages.rows(_TRACED, **view.span, worker=worker, step=number)
@@ -91,7 +116,11 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             workers=kinds["workers"],
             phases=phases,
             allocators=[line.allocator for line in lines],
-            heat=draw_heat_map(pages, view) if found.workers > 1 else None,
+            metrics=names,
+            devices=kinds["devices"] or [],
+            pace=pace.pace if pace else None,
+            described=describe_workers(pages.query, found, _MOST_WORKERS, first=worker),
+            heat=draw_heat_map(pages, view, pace) if found.workers > 1 else None,
             ops_by_time=[op for op in by_time if op.phase == view.phase],
             ops_by_memory=[op for op in by_memory if op.phase == view.phase],
             operations=costliest_operations(pages.query, found, _MOST_ROWS)

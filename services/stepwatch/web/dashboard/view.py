@@ -18,6 +18,7 @@ class View:
     phase: str
     allocator: str
     axis: Axis
+    metric: str
 
     @staticmethod
     def has_clock(run: Run) -> bool:
@@ -31,4 +32,4 @@ class View:
 
     def params(self, **changes: object) -> dict[str, object]:
         chosen = {"worker": self.worker, "phase": self.phase, "allocator": self.allocator}
-        return {**self.run.key, **chosen, "axis": self.axis, **changes}
+        return {**self.run.key, **chosen, "axis": self.axis, "metric": self.metric, **changes}

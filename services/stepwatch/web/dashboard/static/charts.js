@@ -1,13 +1,18 @@
 // A run's charts. They zoom together, and the zoom is in the URL. Each zoom asks for finer points.
 const COLOURS = ["#3b82d9", "#1f9e89", "#9467d8", "#c98a1b", "#4aa3c2", "#7f9b2e", "#c7679f", "#8d7a66"];
+const TIMES = [[1000, " s"], [1, " ms"], [0.001, " µs"]];
 const UNITS = {
-  memory: [[2 ** 40, "TiB"], [2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]],
-  latency: [[1000, "s"], [1, "ms"], [0.001, "µs"]],
+  memory: [[2 ** 40, " TiB"], [2 ** 30, " GiB"], [2 ** 20, " MiB"], [2 ** 10, " KiB"], [1, " B"]],
+  latency: TIMES,
+  gap: TIMES,
+  metric: [[1, ""]],
+  cpu: [[1, "%"]],
+  gpu: [[1, "%"]],
 };
 const charts = [...document.querySelectorAll(".chart")];
 const byTime = charts[0].dataset.axis === "time";
 let latestRequest = 0;
-// The worker whose memory grows is red in both charts.
+// The worker whose memory grows is red in every chart.
 let growing;
 
 // The library reads tags in text, so a name's own are written as entities.
@@ -67,10 +72,25 @@ function drawForecast({ x, y, ends }, limit, first, size) {
   ];
 }
 
-function draw(chart, { lines, limit, growth }, zoom) {
+// They have no height, so they go along the top, on an axis of their own.
+function drawNonFinite(places) {
+  return {
+    name: "NaN or infinite",
+    x: places.map(toAxis),
+    y: places.map(() => 1),
+    yaxis: "y2",
+    mode: "markers",
+    marker: { symbol: "x", size: 8, color: colour("bad") },
+    cliponaxis: false,
+    hovertemplate: "NaN or infinite<extra></extra>",
+  };
+}
+
+function draw(chart, { lines, limit, growth, non_finite: nonFinite }, zoom) {
+  const { measure } = chart.dataset;
   const highest = Math.max(0, ...lines.flatMap((line) => line.y));
   const first = Math.min(...lines.map((line) => line.x[0]));
-  const units = UNITS[chart.dataset.measure];
+  const units = UNITS[measure];
   const [size, unit] = units.find(([least]) => highest >= least) ?? units.at(-1);
   const traces = lines.map(({ worker, x, y }, index) => ({
     name: worker === null ? "other workers" : `worker ${asText(worker)}`,
@@ -82,7 +102,7 @@ function draw(chart, { lines, limit, growth }, zoom) {
       : worker === growing
         ? { zorder: 1, line: { width: 2, color: colour("bad") } }
         : { line: { width: 1.25, color: COLOURS[index % COLOURS.length] } }),
-    hovertemplate: `%{y:,.4~r} ${unit}`,
+    hovertemplate: measure === "metric" ? "%{y:,.6~g}" : `%{y:,.4~r}${unit}`,
   }));
   const shapes = [];
   const annotations = [];
@@ -99,19 +119,28 @@ function draw(chart, { lines, limit, growth }, zoom) {
     shapes.push(rule("warn", { yref: "paper", x0: x, x1: x, y0: 0, y1: 1 }));
     annotations.push(label(text, "warn", { yref: "paper", x, xanchor: "left", y: 1, yanchor: "bottom" }));
   }
-  if (!lines.length) {
+  if (nonFinite.length) traces.push(drawNonFinite(nonFinite));
+  if (!traces.length) {
     annotations.push(label("No steps here have this figure", "muted", { xref: "paper", yref: "paper", x: 0.5, y: 0.5 }));
   }
-  const axis = { gridcolor: colour("line"), zeroline: false, ticklabelstandoff: 6, automargin: true, visible: lines.length > 0 };
+  const axis = { gridcolor: colour("line"), zeroline: false, ticklabelstandoff: 6, automargin: true, visible: traces.length > 0 };
   const layout = {
     margin: { l: 8, r: 8, t: 20, b: 8 },
     font: { color: colour("muted"), family: "system-ui, sans-serif", size: 11 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     xaxis: { ...axis, type: byTime ? "date" : "linear", range: zoom?.map(toAxis), separatethousands: true, exponentformat: "none" },
-    yaxis: { ...axis, fixedrange: true, rangemode: chart.dataset.measure === "latency" ? "tozero" : "normal", ticksuffix: ` ${unit}` },
+    yaxis: {
+      ...axis,
+      visible: lines.length > 0,
+      fixedrange: true,
+      rangemode: ["memory", "metric"].includes(measure) ? "normal" : "tozero",
+      ticksuffix: unit,
+      exponentformat: "e",
+    },
+    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", uirevision: "kept" },
-    showlegend: traces.length > 1,
+    showlegend: traces.length > 1 || nonFinite.length > 0,
     hovermode: "x unified",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") } },
     shapes,
