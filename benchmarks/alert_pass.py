@@ -14,7 +14,8 @@ from tests.support.pipeline import Pipeline
 
 WORKERS, HISTORY, NEW, PASSES, TARGET_SECONDS = 10_000, 2_000, 10, 48, 10
 
-# One worker in a hundred leaks. Ingest is not what is measured, so the rows are written directly.
+# One worker in a hundred leaks, and one job in ten waits for its data in bursts. Ingest is not what
+# is measured, so the rows are written directly.
 ADD_STEPS = """
     CREATE OR REPLACE TEMP TABLE new AS
     SELECT 'job' || w // 100 AS job, 'run' AS run, (w % 100)::VARCHAR AS worker, 'train' AS phase,
@@ -22,7 +23,12 @@ ADD_STEPS = """
            {stop} AS batch
     FROM range({first}, {stop}) AS s (step), range({workers}) AS workers (w) ORDER BY step;
     INSERT INTO internal.steps BY NAME
-    SELECT * EXCLUDE (w), 900 + hash(w, step) % 50 AS duration_ms, false AS traced FROM new;
+    SELECT * EXCLUDE (w), 900 + hash(w, step) % 50 AS duration_ms, false AS traced,
+           1 + hash(step, w) % 5 + (w // 100 % 10 = 0 AND step % 8 = 0)::INTEGER * 4000 AS gap_ms,
+           hash(w, step, 1) % 50 AS sync_wait_ms
+    FROM new;
+    INSERT INTO internal.metrics BY NAME
+    SELECT * EXCLUDE (w), 'loss' AS name, 1 / (step + 1) AS value FROM new WHERE step >= {history};
     INSERT INTO internal.step_memory BY NAME
     SELECT * EXCLUDE (w), 'host' AS allocator, 2 ** 36 AS limit_bytes,
            2 ** 32 + hash(w, step) % 9000000 + (w % 100 = 0)::INTEGER * step * 1e6 AS held_bytes,
@@ -46,7 +52,7 @@ def main():
 
         def add_steps(first, stop):
             with pipeline.store.transaction() as db:
-                sizes = {"start": start, "workers": WORKERS}
+                sizes = {"start": start, "workers": WORKERS, "history": HISTORY}
                 db.execute(ADD_STEPS.format(first=first, stop=stop, **sizes))
 
         def timed(work):

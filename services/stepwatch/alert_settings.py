@@ -60,7 +60,7 @@ class MemoryRegression(_Rule):
 
 
 class LatencyRegression(_Rule):
-    ratio: float = Field(1.5, gt=1, description="Fires at this many times the usual step time.")
+    ratio: float = Field(1.5, gt=1, description="Fires at this many times the usual step plus gap.")
 
 
 class Straggler(_Rule):
@@ -72,7 +72,9 @@ class Stalled(_Rule):
 
 
 class NonFinite(_Rule):
-    pass
+    ignored_metrics: tuple[str, ...] = Field(
+        (), description="Globs on the names of losses that may rightly be NaN or infinite."
+    )
 
 
 class WorkerDied(_Rule):
@@ -86,7 +88,7 @@ class Rules(_Section):
     latency_regression: LatencyRegression = LatencyRegression.model_validate({})
     straggler: Straggler = Straggler.model_validate({})
     stalled: Stalled = Stalled.model_validate({})
-    non_finite: NonFinite = NonFinite()
+    non_finite: NonFinite = NonFinite.model_validate({})
     worker_died: WorkerDied = WorkerDied()
 
 

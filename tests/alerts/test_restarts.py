@@ -79,15 +79,18 @@ def test_open_alerts_go_on_and_resolve_once_though_all_state_is_lost(pipeline):
 
 
 def test_straggler_resolves_though_the_replay_would_not_have_fired(pipeline):
+    def ms(n, worker):
+        return 30 if worker == "1" and 20 <= n < 200 else 10
+
     feed(pipeline, range(20), workers="01")
     pipeline.alerts.save()
-    # Worker 1 is judged against worker 0's past, since 0's equally slow steps come later.
-    feed(pipeline, range(20, 100), ms=lambda *_: 30, workers="1")
-    feed(pipeline, range(20, 100), ms=lambda *_: 30, workers="0")
+    feed(pipeline, range(20, 200), ms=ms, workers="01", every=180)
     assert pipeline.tuples(EPISODES) == [("straggler", "1", "firing", 79, None)]
+    with pipeline.store.transaction() as db:
+        db.execute("DELETE FROM internal.steps WHERE step BETWEEN 20 AND 199")
     pipeline.restart_alerts()
-    feed(pipeline, range(100, 200), ms=lambda *_: 30, workers="01")
-    assert pipeline.tuples(EPISODES) == [("straggler", "1", "resolved", 79, 119)]
+    feed(pipeline, range(200, 300), ms=ms, workers="01")
+    assert pipeline.tuples(EPISODES) == [("straggler", "1", "resolved", 79, 219)]
 
 
 def test_restart_reads_only_the_steps_since_the_periodic_save(pipeline, steps_read):

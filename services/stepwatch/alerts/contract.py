@@ -1,6 +1,6 @@
 """What every rule takes and gives. Live passes, backtests and benchmarks all go through this."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
@@ -18,7 +18,7 @@ Worker = tuple[str, str, str]
 """Its job, its run and its name."""
 
 SECONDS, STEP, PEAK, HELD, LIMIT = range(5)
-DURATION = 2
+DURATION, GAP, SYNC_WAIT = range(2, 5)
 
 
 class Series(NamedTuple):
@@ -35,8 +35,9 @@ class Series(NamedTuple):
 class Points(NamedTuple):
     """Series `i` has `rows[offsets[i]:offsets[i + 1]]`, in time order. NaN is unknown.
 
-    The columns are SECONDS and STEP, and then PEAK, HELD and LIMIT, or DURATION in milliseconds.
-    A later call may bring earlier times: points come in the order in which they were stored.
+    The columns are SECONDS and STEP, and then PEAK, HELD and LIMIT in bytes, or DURATION, GAP and
+    SYNC_WAIT in milliseconds. A later call may bring earlier times: points come in the order in
+    which they were stored.
     """
 
     series: list[Series]
@@ -54,12 +55,27 @@ class Points(NamedTuple):
         return np.fmax.reduceat(values, self.offsets[:-1]) if self.series else np.empty(0)
 
 
+class NonFiniteMetric(NamedTuple):
+    """A logged number that is NaN or infinite."""
+
+    job: str
+    run: str
+    worker: str
+    phase: str
+    name: str
+    value: float
+    step: int | None
+    started_at: datetime
+
+
 class Batch(NamedTuple):
     """`durations` leaves out traced steps. History was judged before, and is only to learn from."""
 
     memory: Points
     durations: Points
     is_history: bool = False
+    non_finite: Sequence[NonFiniteMetric] = ()
+    """The first new one of each run, name and value, the earliest first. History has none."""
 
 
 class Key(NamedTuple):

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from stepwatch.alerts.contract import SECONDS, Batch, Points, Series
+from stepwatch.alerts.contract import SECONDS, Batch, NonFiniteMetric, Points, Series
 
 ROWS_AT_ONCE = 500_000
 
 
 class Source(NamedTuple):
-    """Which rows to read: SQL that has `{}` for `steps` or `step_memory`, and its parameters."""
+    """Which rows to read: SQL that has `{}` for a table such as `steps`, and its parameters."""
 
     sql: str
     params: dict[str, object]
@@ -42,9 +42,13 @@ _MEMORY = _READ.format(
 )
 _DURATIONS = _READ.format(
     allocator="NULL::VARCHAR",
-    values="duration_ms",
+    values="duration_ms, gap_ms, sync_wait_ms",
     condition="AND NOT traced AND duration_ms IS NOT NULL",
 )
+_NON_FINITE = """
+    SELECT DISTINCT ON (job, run, name, value)
+           job, run, worker, phase, name, value, step, started_at
+    FROM ({}) WHERE NOT isfinite(value) ORDER BY started_at, step, worker, name"""
 
 
 def read_batches(
@@ -53,7 +57,8 @@ def read_batches(
     """The earliest times first."""
     memory, steps = source.of("step_memory"), source.of("steps")
     [(count,)] = db.execute(_COUNT.format(memory, steps), source.params).fetchall()
-    pieces = ["true"] if count else []
+    non_finite = [] if is_history else _read_non_finite(db, source)
+    pieces = ["true"] if count or non_finite else []
     if count > ROWS_AT_ONCE:
         query = _CUTS.format(memory, steps, rows=ROWS_AT_ONCE)
         starts = [f"to_timestamp({s})" for (s,) in db.execute(query, source.params).fetchall()]
@@ -64,7 +69,14 @@ def read_batches(
             _read(db, _MEMORY.format(rows=memory, between=between), source),
             _read(db, _DURATIONS.format(rows=steps, between=between), source),
             is_history,
+            non_finite,
         )
+        non_finite = []
+
+
+def _read_non_finite(db: DuckDBPyConnection, source: Source) -> list[NonFiniteMetric]:
+    rows = db.execute(_NON_FINITE.format(source.of("metrics")), source.params).fetchall()
+    return list(map(NonFiniteMetric._make, rows))
 
 
 def _read(db: DuckDBPyConnection, query: str, source: Source) -> Points:

@@ -32,6 +32,7 @@ _STATE_MODULES = (
     "stepwatch.alerts.contract",
     "stepwatch.alerts.growth.",
     "stepwatch.alerts.rules.",
+    "stepwatch.alerts.timing.",
 )
 _ENTRIES_IN_A_PIECE = 500
 

@@ -3,13 +3,14 @@
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.contract import Rule
 from stepwatch.alerts.rules.dead_letters import DeadLetters
-from stepwatch.alerts.rules.latency import LatencyRegression, Straggler
+from stepwatch.alerts.rules.latency_regression import LatencyRegression
 from stepwatch.alerts.rules.memory_growth import MemoryGrowth
 from stepwatch.alerts.rules.memory_limit import MemoryLimit
 from stepwatch.alerts.rules.memory_regression import MemoryRegression
 from stepwatch.alerts.rules.non_finite import NonFinite
 from stepwatch.alerts.rules.sql import UsersRule
 from stepwatch.alerts.rules.stalled import Stalled
+from stepwatch.alerts.rules.straggler import Straggler
 from stepwatch.alerts.rules.worker_died import WorkerDied
 from stepwatch.store.database import Store
 

@@ -1,0 +1,1 @@
+"""What the rules about step times share, and how a straggler is told from those who wait for it."""
