@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -9,8 +10,11 @@ import pytest
 from stepwatch.cli.main import main
 from stepwatch.store.guard import Result
 from stepwatch.wire.envelope import Origin
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
+from stepwatch.wire.v1.payload_pb2 import Payload
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
-from tests.reports.made_up import op, send, timed
+from tests.reports.made_up import looped, op, send, timed
+from tests.support.pipeline import make_log
 from tests.support.programs import DATA
 
 MARKUP = "=[bold]a/b\x1b[2J"
@@ -64,6 +68,27 @@ def test_exit_status_follows_the_thresholds(command):
     unknown = command("show", "bsae", status=1)
     assert unknown.out == ""
     assert "the nearest are 'job/base'" in unknown.err
+
+
+def test_show_prints_the_context_and_the_latest_loss(command, pipeline):
+    steps = looped([40] * 50, 10)
+    for worker, losses in (("0", (1, 2)), ("1", (3, 6))):
+        beat = {"at_micros": steps[-1].started_at_micros, "status": "STATUS_FINISHED"}
+        beat |= {"host": f"node-{worker}", "command": MARKUP, "git_commit": "c0ffee"}
+        logs = [make_log(steps[0], loss=99, early=math.nan)]
+        logs += [make_log(steps[-1], loss=loss) for loss in losses]
+        payload = Payload(steps=steps, logs=logs, heartbeat=beat | {"gpu_model": "H100"})
+        pipeline.send(pipeline.sealer.seal(Origin("job", "r", worker), TOPIC_STEPS, payload))
+    lines = [" ".join(line.split()) for line in command("show", "r").out.splitlines()]
+    for expected in (
+        "1 finished node-1 c0ffee H100",
+        "0, 1 =[bold]a/b\\x1b[2J",
+        "train 50.0 ms 40.0 ms 10.0 ms",
+        "train loss 49 3",
+    ):
+        assert expected in lines
+    shown = json.loads(command("show", "r", "--format=json").out)
+    assert [metric["value"] for metric in shown["metrics"]] == [3, "nan"]
 
 
 def test_two_recorded_traces_are_compared_without_judging_noise(command, pipeline):

@@ -140,6 +140,13 @@ def test_throughput_adds_up_workers_and_micro_batches(pipeline, send, query, mon
     assert rates == pytest.approx((20, 20 * 16 * 3, 20 * 2000 * 3))
 
 
+def test_counts_logged_in_some_steps_stand_for_the_rest(send, query):
+    steps = looped([40] * 100, 10)
+    send("r", steps)
+    run = send("r", steps[::10], logs=[{"samples": 8}])
+    assert summarize(query, run).pace[0].samples_per_second == pytest.approx(160)
+
+
 def test_worker_that_replaces_another_adds_no_throughput(send, query):
     for worker, seconds in (("first", 0), ("second", 600)):
         steps = looped([40] * 100, 10, seconds=seconds)

@@ -1,5 +1,6 @@
 """Real Chromium on real servers. Any console error fails a test."""
 
+import math
 import re
 import subprocess
 from contextlib import closing
@@ -12,7 +13,7 @@ from stepwatch.wire.v1.payload_pb2 import Payload
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.browser import open_page
 from tests.support.history import make_debug
-from tests.support.pipeline import Pipeline, make_step
+from tests.support.pipeline import Pipeline, make_log, make_step
 from tests.support.site import COMMAND
 
 MARKUP = "<img src=x onerror=alert(1)><a href='/x'>\"&amp;</a>{{7*7}}/?#"
@@ -44,7 +45,9 @@ def walk(page, url):
     expect(page.locator("[data-measure=memory]")).to_contain_text("growth from step")
     run_url = page.url
 
-    page.wait_for_selector(DRAWN)
+    # This chart is the last to appear, and a live page loads again when it gains one.
+    page.wait_for_selector("[data-measure=cpu] .scatterlayer .trace", state="attached")
+    page.locator("[data-measure=latency]").scroll_into_view_if_needed()
     box = page.locator("[data-measure=latency] .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 20)
     page.mouse.down()
@@ -76,10 +79,14 @@ def test_markup_in_names_and_source_stays_text_on_a_narrow_screen(site):
             steps = [make_step(n, n, memory=[m], duration_nanos=9) for n, m in enumerate(peaks)]
             beat = {"at_micros": steps[-1].started_at_micros, "status": "STATUS_FAILED"}
             beat |= {"tags": {MARKUP: MARKUP}, "error": MARKUP}
+            beat |= dict.fromkeys(("host", "command", "git_commit", "gpu_model"), MARKUP)
+            logs = [make_log(step, loss=1, **{MARKUP: math.nan}) for step in steps]
             node = {"node_name": MARKUP, "all_start_micros": 1, "all_end_rel_micros": 5}
             debug = make_debug(steps[50:53], code=MARKUP)
             pipeline.send(
-                pipeline.sealer.seal(origin, TOPIC_STEPS, Payload(steps=steps, heartbeat=beat)),
+                pipeline.sealer.seal(
+                    origin, TOPIC_STEPS, Payload(steps=steps, heartbeat=beat, logs=logs)
+                ),
                 pipeline.sealer.seal(origin, TOPIC_DEBUG_EVENTS, Payload(debug=debug)),
             )
             stats = StepStats(dev_stats=[{"device": MARKUP, "node_stats": [node]}])
@@ -100,6 +107,10 @@ def test_markup_in_names_and_source_stays_text_on_a_narrow_screen(site):
         check(page)
         expect(page.locator("[data-measure=memory] .legend")).to_contain_text(MARKUP)
         expect(page.get_by_role("row", name="log:0")).to_contain_text(MARKUP)
+        with page.expect_navigation():
+            page.locator("select[name=metric]").select_option(MARKUP)
+        expect(page.locator("[data-measure=metric] .legend")).to_contain_text("NaN or infinite")
+        check(page)
         run_url = page.url
         for name in ("Compare", "Alert history", "Silence"):
             page.goto(run_url)

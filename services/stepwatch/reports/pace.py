@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepwatch.reports.latency import MOST_WARM_UP_STEPS
 from stepwatch.reports.noise import BLOCKS, Estimate
@@ -20,6 +21,8 @@ AMOUNTS = ("tokens", "samples")
 
 _MOST_SINGLE_STEPS = 20_000
 _SLOTS = 100
+
+_Row = dict[str, Any]
 
 _SPANS = """
     SELECT phase, count(*) AS steps, count(gap_ms) AS gaps, false AS is_rolled_up,
@@ -62,17 +65,22 @@ _GATHERED_STEPS = """
 # One row, so that no limit on rows cuts it.
 _ENTRIES = "SELECT list(entry) AS entries FROM ({entries}) AS entry"
 
+# A count is of the step in which it was logged, so it need not be logged in every step.
 _AMOUNTS = """
-    SELECT name, sum(value) / $steps AS per_step FROM metrics
+    SELECT name, sum(value) / count(DISTINCT (worker, step_id)) AS per_step,
+           count(DISTINCT worker) AS workers
+    FROM metrics
     WHERE job = $job AND run = $run AND phase = $phase AND name IN ('tokens', 'samples')
-      AND isfinite(value)
+      AND isfinite(value) AND step IS NOT NULL
     GROUP BY name"""
 _ROLLED_UP_AMOUNTS = """
-    SELECT name, sum(sum) / (SELECT sum(steps) FROM rollup_latency
-                             WHERE job = $job AND run = $run AND phase = $phase
-                               AND window_minutes = 1) AS per_step
-    FROM rollup_metrics
-    WHERE job = $job AND run = $run AND phase = $phase AND name IN ('tokens', 'samples')
+    SELECT name, weighted_avg(per_second / steps_per_second, steps) AS per_step,
+           count(DISTINCT worker) AS workers
+    FROM (FROM rollup_metrics
+          WHERE job = $job AND run = $run AND phase = $phase AND per_second IS NOT NULL)
+    JOIN (FROM rollup_latency
+          WHERE job = $job AND run = $run AND phase = $phase AND window_minutes = 1)
+        USING (worker, window_end)
     GROUP BY name"""
 
 
@@ -124,7 +132,7 @@ def estimate_paces(query: Query, run: Run) -> dict[str, PaceEstimates]:
     return found
 
 
-def _read_phases(query: Query, run: Run) -> list[dict[str, Any]]:
+def _read_phases(query: Query, run: Run) -> list[_Row]:
     """A long phase is counted from its rollups, which is quicker and a little behind."""
     rolled_up = fetch(query, _PHASES.format(spans=_ROLLED_UP_SPANS), **run.key)
     long = {row["phase"]: [row] for row in rolled_up if row["steps"] > _MOST_SINGLE_STEPS}
@@ -136,7 +144,7 @@ def _read_phases(query: Query, run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def _read_timings(query: Query, run: Run, phase: dict[str, Any]) -> Timings | None:
+def _read_timings(query: Query, run: Run, phase: _Row) -> Timings | None:
     params: dict[str, Any] = {**run.key, "phase": phase["phase"]}
     entries, warm_up = _SINGLE_STEPS, MOST_WARM_UP_STEPS
     if phase["steps"] > _MOST_SINGLE_STEPS:
@@ -158,15 +166,13 @@ def _read_timings(query: Query, run: Run, phase: dict[str, Any]) -> Timings | No
     return timings.where(is_warm)
 
 
-def _read_amounts(query: Query, run: Run, phase: dict[str, Any]) -> dict[str, float]:
-    if phase["is_rolled_up"]:
-        rows = fetch(query, _ROLLED_UP_AMOUNTS, **run.key, phase=phase["phase"])
-    else:
-        rows = fetch(query, _AMOUNTS, **run.key, phase=phase["phase"], steps=phase["steps"])
-    return {row["name"]: row["per_step"] for row in rows if 0 < (row["per_step"] or 0) < np.inf}
+def _read_amounts(query: Query, run: Run, phase: _Row) -> list[_Row]:
+    sql = _ROLLED_UP_AMOUNTS if phase["is_rolled_up"] else _AMOUNTS
+    rows = fetch(query, sql, **run.key, phase=phase["phase"])
+    return [row for row in rows if 0 < row["per_step"] < np.inf]
 
 
-def _estimate(timings: Timings, phase: dict[str, Any], amounts: dict[str, float]) -> PaceEstimates:
+def _estimate(timings: Timings, phase: _Row, amounts: list[_Row]) -> PaceEstimates:
     workers, trains = phase["workers"], phase["phase"] == "train"
     total_ms = float(timings.whole_ms @ timings.steps)
     steady, pauses = timings, Pauses(0, 0.0, np.inf, False)
@@ -183,8 +189,8 @@ def _estimate(timings: Timings, phase: dict[str, Any], amounts: dict[str, float]
     times = _estimate_means(steady, parts)
     whole = times["ms_per_step"]
     rates = {
-        name: _per_second(amount * phase["at_once"], whole)
-        for name, amount in amounts.items()
+        row["name"]: _per_second(row["per_step"] * min(row["workers"], phase["at_once"]), whole)
+        for row in amounts
         if min(whole.blocks) > 0
     }
     values = {name: estimate.value for name, estimate in (times | rates).items()}
@@ -203,10 +209,13 @@ def _estimate(timings: Timings, phase: dict[str, Any], amounts: dict[str, float]
         samples_per_second=values.get("samples"),
         tokens_per_second=values.get("tokens"),
     )
-    return PaceEstimates(pace, times, amounts, rates, pauses)
+    per_step = {row["name"]: row["per_step"] for row in amounts}
+    return PaceEstimates(pace, times, per_step, rates, pauses)
 
 
-def _estimate_means(timings: Timings, parts: Mapping[str, Any]) -> dict[str, Estimate]:
+def _estimate_means(
+    timings: Timings, parts: Mapping[str, NDArray[np.float64]]
+) -> dict[str, Estimate]:
     """Entries that share a time, as those of one cycle do, stay in one block."""
     _, moments = np.unique(timings.at_micros, return_inverse=True)
     steps = np.bincount(moments, timings.steps)

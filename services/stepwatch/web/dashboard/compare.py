@@ -12,6 +12,7 @@ from stepwatch.web.dashboard.pages import Pages
 
 _MOST_SUGGESTED = 100
 _MOST_OPERATIONS = 20
+_NOTABLE_PAUSE_PERCENT = 5
 
 _JOBS = f"""
     SELECT job, count(*) AS runs, max(started_at) AS started_at,
@@ -109,7 +110,9 @@ def _sum_up(comparison: Comparison) -> Headline:
         if len(unjudged) == len(both):
             return Headline("Too few steps to tell a change from noise", "warn", both[:4])
         scope = ", where there are enough steps to tell" if unjudged else ""
-        return Headline(f"No change beyond noise{scope}", "" if unjudged else "good", both[:4])
+        if any(pace.pause_percent >= _NOTABLE_PAUSE_PERCENT for pace in comparison.pace_b):
+            scope += ", pauses aside"
+        return Headline(f"No change beyond noise{scope}", "" if scope else "good", both[:4])
     phrases = []
     for words in dict.fromkeys(_WORDS.values()):
         worse, better, noun = words
