@@ -66,6 +66,7 @@ def loops(tmp_path_factory):
         ("no_loader", "tttt"),
         ("preloaded", "tttttt"),
         ("prefetched", "tttt"),
+        ("accelerated", "ttiii" * 2),
         ("gan", "tttt"),
         ("gan_with_no_loader", "tttt"),
         ("wrapped_optimizer", "tttt"),

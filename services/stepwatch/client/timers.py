@@ -45,7 +45,7 @@ class StepTimer:
     ) -> None:
         self._lookup, self._phase, self._number = lookup, phase, number
         self._framework, self._is_automatic = framework, is_automatic
-        self._open: tuple[Reporter, Any, Any, Any, Profiler | None] | None = None
+        self._open: tuple[Reporter, StepIdentity, Any, Any, Profiler | None] | None = None
 
     def __enter__(self) -> None:
         if (reporter := self._lookup()) is None:

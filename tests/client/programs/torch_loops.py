@@ -144,6 +144,20 @@ def prefetched():
         return [train(model, optimizer, future.result()) for future in futures]
 
 
+@loop
+def accelerated():
+    from accelerate import Accelerator
+
+    accelerator, losses = Accelerator(cpu=True), []
+    model, optimizer, training, validation = accelerator.prepare(*make(), load(2), load(3))
+    for _ in range(2):
+        losses += [train(model, optimizer, batch) for batch in training]
+        for batch in validation:
+            with torch.no_grad():
+                model(batch)
+    return losses
+
+
 def train_gan(batches):
     critic, generator, losses = make(), make(), []
     for index, batch in enumerate(batches):

@@ -107,5 +107,7 @@ def _watch_keras(lookup: Lookup, module: Any) -> None:
 
 
 def _watch_keras_on_torch(lookup: Lookup, module: Any) -> None:
+    # Keras has renamed it.
+    trainer = getattr(module, "TorchTrainer", None) or module.Trainer
     for method in ("fit", "evaluate", "predict"):
-        surround(module.TorchTrainer, method, lambda model: precedence.framework_running())
+        surround(trainer, method, lambda model: precedence.framework_running())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Mapping
@@ -79,27 +80,39 @@ class _RunningMean:
 
     def __init__(self, model: Any) -> None:
         self._total = self._weight = 0.0
-        self._counter = getattr(getattr(model, "_loss_tracker", None), "count", None)
-        self._is_mean = self._counter is not None
+        self._model = model
+        self._counter: Any = getattr(getattr(model, "_loss_tracker", None), "count", None)
         strategy = getattr(model, "distribute_strategy", None)
-        # JAX keeps the count outside the model, and reading the replicas' is a collective call.
-        if keras.backend.backend() == "jax" or getattr(strategy, "num_replicas_in_sync", 1) > 1:
-            self._counter = None
-            self._is_mean &= type(model).train_step is keras.Model.train_step
+        # Reading the count of several replicas is a collective call.
+        self._is_counted = getattr(strategy, "num_replicas_in_sync", 1) == 1
 
     @shielded
     def undo(self, logs: Mapping[str, Any] | None) -> dict[str, object]:
         """The latest batch's own loss. Keras has already waited for the device, to fill `logs`."""
         if not logs or not isinstance(mean := logs.get("loss"), float):
             return {}
-        weight = self._weight + 1 if self._counter is None else float(self._counter.numpy())
+        weight = self._read_weight()
         if weight < self._weight:
             # A callback has evaluated the model, which resets the mean.
             self._total = self._weight = 0.0
-        if not self._is_mean or weight == self._weight:
+        if weight == self._weight:
             # The model's own `train_step` does without Keras's mean.
             return {"loss": mean}
         added, total = weight - self._weight, mean * weight
         loss = (total - self._total) / added if math.isfinite(mean) else mean
         self._total, self._weight = total, weight
-        return {"loss": loss, "samples": None if self._counter is None else added}
+        return {"loss": loss, "samples": added if self._is_counted else None}
+
+    def _read_weight(self) -> float:
+        if self._counter is None:
+            return 0.0
+        if not self._is_counted:
+            return self._weight + (type(self._model).train_step is keras.Model.train_step)
+        # On JAX, the model's variables are empty while it runs.
+        if state := getattr(self._model, "_jax_state", None):
+            return float(state["metrics_variables"][self._place])
+        return float(self._counter.numpy())
+
+    @functools.cached_property
+    def _place(self) -> int:
+        return [id(variable) for variable in self._model.metrics_variables].index(id(self._counter))

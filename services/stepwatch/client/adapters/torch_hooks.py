@@ -12,7 +12,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.client.adapters.patching import after_import
@@ -29,9 +30,9 @@ _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 _MOST_SCALED_LOSSES = 64
 
 
-class _Backward(threading.local):
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.is_running = False
+        self.is_fetching = self.is_in_backward = False
         self.unscaled: dict[int, Any] = {}
         """The losses that a scaler was given, by the id of what it returned."""
 
@@ -43,15 +44,15 @@ class _Compiled:
         self.stepped_optimizer: Any = None
 
 
-_backward, _compiled = _Backward(), _Compiled()
+_thread, _compiled = _Thread(), _Compiled()
 
 
-class _Threads:
+class _Loops:
     """The loop of each thread, and the one way to call it."""
 
     def __init__(self, torch: Any, lookup: Lookup) -> None:
         self._torch, self._lookup = torch, lookup
-        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._local = threading.local()
         self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
         self._is_closed_at_exit = False
@@ -101,8 +102,8 @@ class _Threads:
 
 
 def watch(torch: Any, lookup: Lookup) -> None:
-    tell = _Threads(torch, lookup).tell
-    _never_compile(torch, _Threads.tell)
+    tell = _Loops(torch, lookup).tell
+    _never_compile(torch, _Loops.tell)
     parts = (_watch_optimizers, _watch_loaders, _watch_backward, _watch_scalers, _watch_autograd)
     for part in parts:
         shielded(part)(torch, tell)
@@ -143,22 +144,43 @@ def _watch_optimizers(torch: Any, tell: Callable[..., Any]) -> None:
 
 def _watch_loaders(torch: Any, tell: Callable[..., Any]) -> None:
     kind = torch.utils.data.dataloader._BaseDataLoaderIter
-    is_traced, fetch = torch.compiler.is_dynamo_compiling, kind.__next__
+    is_traced, run_next = torch.compiler.is_dynamo_compiling, kind.__next__
 
-    def __next__(self: Any) -> Any:
-        if is_traced():
-            return fetch(self)
-        source = weakref.ref(self)
+    def fetch(iterator: Any, advance: Callable[[Any], Any] = run_next) -> Any:
+        # Of loaders that read from one another, the outermost feeds the loop.
+        if is_traced() or _thread.is_fetching:
+            return advance(iterator)
+        source = weakref.ref(iterator)
         tell(TorchLoop.request_batch, source)
+        _thread.is_fetching = True
         try:
-            batch = fetch(self)
+            batch = advance(iterator)
         except StopIteration:
             tell(TorchLoop.run_out, source)
             raise
+        finally:
+            _thread.is_fetching = False
         tell(TorchLoop.receive_batch, source, torch.is_grad_enabled())
         return batch
 
-    _replace(torch, kind, "__next__", __next__)
+    def watch_generator(loader: Any) -> None:
+        generate = loader.__iter__
+
+        def __iter__(self: Any) -> Iterator[Any]:
+            batches = generate(self)
+            with suppress(StopIteration):
+                while True:
+                    yield fetch(batches, next)
+
+        _replace(torch, loader, "__iter__", __iter__)
+
+    def watch_accelerate(module: Any) -> None:
+        """Its loaders read a batch ahead, so the last is handed out after PyTorch's has run out."""
+        watch_generator(module.DataLoaderShard)
+        watch_generator(module.DataLoaderDispatcher)
+
+    _replace(torch, kind, "__next__", fetch)
+    after_import({"accelerate.data_loader": watch_accelerate})
 
 
 def _watch_backward(torch: Any, tell: Callable[..., Any]) -> None:
@@ -166,12 +188,15 @@ def _watch_backward(torch: Any, tell: Callable[..., Any]) -> None:
 
     def begin(loop: TorchLoop, loss: Any) -> bool:
         # A tensor subclass, or a mode such as a default device, sends the call through again.
-        if _backward.is_running or torch.compiler.is_compiling():
+        if _thread.is_in_backward:
             return False
-        if unscaled := _backward.unscaled:
+        if unscaled := _thread.unscaled:
             loss = unscaled.pop(id(loss)) if id(loss) in unscaled else unscaled.popitem()[1]
-        loop.begin_backward(loss if is_scalar(loss) else None)
-        _backward.is_running = True
+        if type(loss) is torch.Tensor and loss.is_cpu and not loss.dim():
+            loop.begin_backward(loss)
+        elif not torch.compiler.is_compiling():
+            loop.begin_backward(loss if is_scalar(loss) else None)
+        _thread.is_in_backward = True
         return True
 
     def backward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +205,7 @@ def _watch_backward(torch: Any, tell: Callable[..., Any]) -> None:
         try:
             return run_backward(self, *args, **kwargs)
         finally:
-            _backward.is_running = False
+            _thread.is_in_backward = False
 
     _replace(torch, torch.Tensor, "backward", backward)
 
@@ -190,10 +215,10 @@ def _watch_scalers(torch: Any, tell: Callable[..., Any]) -> None:
     is_traced, run_step = torch.compiler.is_dynamo_compiling, torch.amp.GradScaler.step
 
     def note_scaled(loop: TorchLoop, scaled: Any, loss: Any) -> None:
-        if len(_backward.unscaled) >= _MOST_SCALED_LOSSES:
-            _backward.unscaled.clear()
+        if len(_thread.unscaled) >= _MOST_SCALED_LOSSES:
+            _thread.unscaled.clear()
         if is_scalar(loss):
-            _backward.unscaled[id(scaled)] = loss.detach()
+            _thread.unscaled[id(scaled)] = loss.detach()
 
     def watch_scale(kind: Any) -> None:
         run_scale = kind.scale
@@ -207,7 +232,7 @@ def _watch_scalers(torch: Any, tell: Callable[..., Any]) -> None:
         _replace(torch, kind, "scale", scale)
 
     def count_calls(loop: TorchLoop) -> int:
-        _backward.unscaled.clear()
+        _thread.unscaled.clear()
         return loop.optimizer_calls
 
     def step_if_skipped(loop: TorchLoop, optimizer: Any, calls: int | None) -> None:

@@ -34,10 +34,17 @@ def count_open_steps() -> int:
 class TorchLoop:
     """`optimizers` are those in use, by id. `count_nodes` grows whenever autograd adds a node."""
 
+    _busy_nanos: int
+    _loss: Any
+    _source: Source | None
+    _resumed_at: int
+    _nodes: int
+    _has_backward: bool
+
     def __init__(
         self,
         recorder: Recorder,
-        optimizers: weakref.WeakValueDictionary[int, Any],
+        optimizers: dict[int, weakref.ref[Any]],
         count_nodes: Callable[[], int],
     ) -> None:
         self._recorder, self._optimizers, self._count_nodes = recorder, optimizers, count_nodes
@@ -102,7 +109,7 @@ class TorchLoop:
         self._resume(None)
 
     def make_optimizer(self, optimizer: Any) -> None:
-        self._optimizers[id(optimizer)] = optimizer
+        self._expect(optimizer)
         if not (self._has_reported or self.is_training()):
             self._resume(self._source)
 
@@ -128,7 +135,7 @@ class TorchLoop:
         now, key = perf_counter_ns(), id(optimizer)
         self.optimizer_calls += 1
         if key not in self._optimizers:
-            self._optimizers[key] = optimizer
+            self._expect(optimizer)
         if count_open_steps() > (0 if was_skipped else 1):
             self._nested.add(key)
             return
@@ -138,9 +145,10 @@ class TorchLoop:
         self._resumed_at = self._stepped_at = now
         self._has_backward = self._is_aside = False
         self._nodes = self._count_nodes()
-        self._stepped |= self._nested
         self._stepped.add(key)
-        self._nested.clear()
+        if self._nested:
+            self._stepped |= self._nested
+            self._nested.clear()
         if (loss := self._loss) is not None:
             name = f"loss_{len(self._values) + 1}" if self._values else "loss"
             self._values[name], self._loss = loss, None
@@ -150,6 +158,10 @@ class TorchLoop:
             self._resume(None)
         else:
             self._recorder.begin("train", is_late=True)
+
+    def _expect(self, optimizer: Any) -> None:
+        optimizers, key = self._optimizers, id(optimizer)
+        optimizers[key] = weakref.ref(optimizer, lambda _: optimizers.pop(key, None))
 
     def _end_step_late(self) -> None:
         """The loop has moved on, though some optimizer has not stepped."""
@@ -175,7 +187,7 @@ class TorchLoop:
         self._stepped: set[int] = set()
         self._nested: set[int] = set()
         self._values: dict[str, object] = {}
-        self._loss: Any = None
+        self._loss = None
 
     def _resume(self, source: Source | None) -> None:
         """Work begins now, on a batch from the iterator `source` if there is one."""
