@@ -45,7 +45,6 @@ FROM internal.workers;
 
 -- A process fails once, though both it and its parent may report that.
 ALTER TABLE internal.deaths ADD COLUMN process_started_at TIMESTAMPTZ;
-ALTER TABLE internal.deaths ADD COLUMN exit_code INTEGER;
 
 ALTER TABLE internal.stale_minutes ADD COLUMN has_metrics BOOLEAN DEFAULT false;
 

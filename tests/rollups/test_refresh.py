@@ -236,6 +236,15 @@ def test_throughput_counts_gaps_and_pauses_but_not_other_phases(pipeline):
     assert pipeline.tuples(gaps) == [(75, 2075)]
 
 
+def test_window_keeps_earlier_gaps_when_its_newest_step_has_none(pipeline):
+    for steps in (make_loop(range(3), 0, 25, 75), make_loop([0], 59 * 60, 25, 75)):
+        pipeline.send_steps(steps)
+        refresh_rollups(pipeline.store)
+    for table in ("rollup_latency", "rollup_jobs"):
+        hour = f"SELECT known_gaps, mean_gap_ms FROM {table} WHERE steps = 4"
+        assert pipeline.tuples(hour) == [(2, 75)]
+
+
 @pytest.mark.parametrize("gap_every", [None, 3], ids=["no gaps", "steps overlap"])
 def test_pace_goes_by_the_clock_where_gaps_are_unknown(pipeline, gap_every):
     steps = [make_step(n, n / 2, duration_nanos=10**9) for n in range(99)]

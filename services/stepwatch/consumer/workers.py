@@ -78,7 +78,7 @@ _MERGE = f"""
 _ADD_DEATHS = """
     INSERT INTO internal.deaths BY NAME
     SELECT job, run, worker, heartbeat_at, last_seen_at, host, pid, tags, signal, error,
-           exit_code, process_started_at, if(status = 'failed', status, 'lost') AS status
+           process_started_at, if(status = 'failed', status, 'lost') AS status
     FROM ({dead}) ANTI JOIN internal.deaths USING (job, run, worker, heartbeat_at)
     ANTI JOIN (FROM internal.deaths WHERE status = 'failed')
         USING (job, run, worker, process_started_at, status)
@@ -95,8 +95,7 @@ _ADD_REPORTED_DEATHS = _ADD_DEATHS.format(
 # Only for news that changes a post-mortem, since the rules may be rewriting the same row.
 _CORRECT_DEATHS = """
     UPDATE internal.deaths AS old
-    SET signal = new.signal, error = new.error, exit_code = coalesce(new.exit_code, old.exit_code),
-        host = new.host, pid = new.pid, tags = new.tags
+    SET signal = new.signal, error = new.error, host = new.host, pid = new.pid, tags = new.tags
     FROM sightings AS new
     WHERE old.job = new.job AND old.run = new.run AND old.worker = new.worker
       AND old.process_started_at = new.process_started_at

@@ -106,8 +106,9 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
         db.execute(windows.FIND.format(**names), bounds)
         db.execute(windows.FORGET.format(**names), bounds)
 
+    with_waits = latency.has_waits(db, bounds)
     clear_windows("rollup_latency", windows.SERIES, "has_steps", "has_steps")
-    latency.insert_series(db, bounds)
+    latency.insert_series(db, bounds, with_waits)
     refresh_metrics(db, bounds)
 
     clear_windows("rollup_memory", windows.SERIES, "has_memory", "has_memory")
@@ -115,7 +116,7 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
     db.execute(memory.INSERT_LONGER, bounds)
 
     clear_windows("rollup_jobs", windows.JOB, "has_steps", "has_steps OR has_memory")
-    latency.insert_jobs(db, bounds)
+    latency.insert_jobs(db, bounds, with_waits)
     refresh_glances(db, bounds)
 
     for rollup, flag in ((ops, "has_traces"), (operations, "has_operations")):
