@@ -17,7 +17,9 @@ from check_cuda_history import check_history, check_leaking_job
 
 from stepwatch.client.measure.accelerators import FINDERS
 from stepwatch.client.measure.accelerators.torch_limit import REFRESH_SECONDS
+from stepwatch.client.measure.cards import OwnCards, load_nvml
 from stepwatch.client.measure.gauge import Gauge
+from stepwatch.client.measure.utilization import UtilizationMeter
 
 MIB = 1 << 20
 CAP_BYTES = 2048 * MIB
@@ -77,6 +79,7 @@ def check_torch() -> bool:
     import torch
 
     check("no gauge before the job uses a device", list(find_gauges()), [])
+    check("no card before the job uses one", OwnCards(lambda: ["cuda:0"]).find()[0].model, "")
     check("finders do not start CUDA", torch.cuda.is_initialized(), False)
     if torch.cuda.is_available():
         kind = "cuda"
@@ -163,10 +166,51 @@ def check_cuda(torch: Any, gauge: Gauge, tensor: Any) -> None:
     time.sleep(REFRESH_SECONDS)
     reachable = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
     check("limit is reserved plus free", gauge.read(False).limit_bytes, reachable, 64 * MIB)
+    check_utilization(torch, index)
     opened = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
     check("cards with a context", opened, [index])
     if torch.cuda.get_allocator_backend() == "native":
         check_leaking_job(check)
+
+
+def check_utilization(torch: Any, index: int) -> None:
+    """Other jobs on the card would spoil the idle reading."""
+    device, properties = f"cuda:{index}", torch.cuda.get_device_properties(index)
+
+    def measure(work: Callable[[], object], **whose: Any) -> tuple[str, dict[str, float]]:
+        records: list[Any] = []
+        meter = UtilizationMeter(records.append, **whose)
+        until = time.monotonic() + 6
+        while time.monotonic() < until:
+            work()
+        meter.close()
+        percents = {name: value for record in records for name, value in record.percents.items()}
+        percents.pop("cpu", None)
+        return meter.gpu_model, percents
+
+    def multiply() -> None:
+        for _ in range(20):
+            matrix @ matrix
+        torch.cuda.synchronize(index)
+
+    model, idle = measure(lambda: time.sleep(0.1), list_allocators=lambda: [device])
+    check("model", model, properties.name)
+    nvml = load_nvml()
+    if nvml is None or "MIG" in properties.name:
+        check("no utilization without nvidia-ml-py, or on a MIG slice", idle, {})
+        return
+    matrix = torch.ones(4096, 4096, device=device)
+    _, busy = measure(multiply, list_allocators=lambda: [device])
+    check("idle card", idle.get(device), 0, within=15)
+    check("busy card", busy.get(device), 100, within=25)
+    check("only the used card has utilization", list(busy), [device])
+
+    handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}".encode())
+    if os.getpid() in [user.pid for user in nvml.nvmlDeviceGetComputeRunningProcesses(handle)]:
+        _, seen = measure(multiply, pid=os.getpid())
+        check("busy card, as `stepwatch run` sees it", seen.get(device), 100, within=25)
+    else:
+        print("  NVML hides this container's process ids, so `stepwatch run` cannot see the card")
 
 
 def check_tensorflow() -> bool:

@@ -4,7 +4,7 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 """
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -64,6 +64,7 @@ def query(
     from stepwatch.wire.ipc import OwningReader, stream_query
 
     params = {} if params is None else params
+    rows: AbstractContextManager[pyarrow.RecordBatchReader]
     with ExitStack() as opened:
         if find_spec("stepwatch.server") is None:
             from stepwatch.client.query import find_server

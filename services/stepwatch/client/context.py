@@ -79,7 +79,9 @@ def find_git_commit(script: str, folder: Path | None, env: Mapping[str, str]) ->
             starts.insert(0, path.parent)
     for start in starts:
         with suppress(OSError, ValueError):
-            if (git := _find_git_folder(start)) and _is_commit(commit := _read_head(git)):
+            if (git := _find_git_folder(start.absolute())) and _is_commit(
+                commit := _read_head(git)
+            ):
                 return commit
     return next((env[name] for name in _COMMIT_VARIABLES if _is_commit(env.get(name, ""))), "")
 
@@ -93,9 +95,8 @@ def _own_command() -> list[str]:
 
 def _is_installed(path: Path) -> bool:
     """pyenv and Homebrew keep what they install inside checkouts of their own."""
-    return path.parent.name == "bin" or not {"site-packages", "dist-packages"}.isdisjoint(
-        path.parts
-    )
+    packages = {"site-packages", "dist-packages"}
+    return path.parent.name == "bin" or not packages.isdisjoint(path.parts)
 
 
 def _is_commit(text: str) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 MASK = "***"
+# Searching one argument takes quadratic time at worst.
+_MOST_CHARACTERS = 6000
 
 _SECRET_WORD = re.compile(
     r"\w*(password|passwd|passphrase|secret|credential|apikey|accesskey|privatekey)s?"
@@ -45,9 +47,11 @@ def mask_arguments(arguments: Sequence[str]) -> Iterator[str]:
     before = ""
     for argument in arguments:
         is_value = _FLAG.fullmatch(before) and not _ANOTHER_FLAG.fullmatch(argument)
+        # A shell's script may start with an assignment, whose value ends at the first space.
+        pair = before != "-c" and _ASSIGNMENT.fullmatch(argument)
         if is_value and _is_secret(before, argument):
             yield MASK
-        elif (pair := _ASSIGNMENT.fullmatch(argument)) and _is_secret(pair[1], pair[2]):
+        elif pair and _is_secret(pair[1], pair[2]):
             yield f"{pair[1]}={MASK}"
         else:
             yield _mask_text(argument)
@@ -65,6 +69,9 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _mask_text(text: str) -> str:
+    if len(text) > _MOST_CHARACTERS:
+        # The cut may have made a secret unrecognizable, so the end is dropped too.
+        return _mask_text(text[:_MOST_CHARACTERS])[: -_MOST_CHARACTERS // 2] + "..."
     text = _URL_USER.sub(lambda user: user[0] and f"{MASK}@", text)
     text = _URL_QUERY.sub(_mask_query, text)
     text = _WEBHOOK.sub(rf"\1{MASK}", text)
