@@ -29,7 +29,7 @@ torch: uv
 	test -x .tools/torch/bin/memray || micromamba create -qy -p "$(CURDIR)/.tools/torch" \
 		-c conda-forge python=3.12 pytorch-cpu numpy protobuf psutil zstandard memray \
 		lightning transformers accelerate
-	"$(UV)" pip install --quiet --compile-bytecode --python .tools/torch/bin/python jax
+	"$(UV)" pip install --quiet --compile-bytecode --python .tools/torch/bin/python jax keras scipy
 
 # For benchmarks/joining.py, which measures them beside the client.
 rivals: torch

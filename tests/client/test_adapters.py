@@ -142,13 +142,31 @@ def test_two_unedited_ranks_of_torchrun(job):
     assert job.pipeline.value("SELECT count(sync_wait_ms) FROM steps") >= 14
 
 
-def test_unedited_keras(job):
-    [counts] = job.run(*WATCHED, sys.executable, PROGRAMS / "keras_fit.py")
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_unedited_keras(job, backend):
+    python = sys.executable if backend == "tensorflow" else torch_python()
+    [counts] = job.run(*WATCHED, python, PROGRAMS / "keras_fit.py", env={"KERAS_BACKEND": backend})
+    assert counts["runs_ahead"] == (backend != "tensorflow")
     assert job.workers() == [("0", "finished")]
     assert job.steps("train") == list(range(counts["iterations"]))
     assert job.logged("loss") == pytest.approx(counts["losses"] * 2, rel=1e-4)
     assert job.logged("samples") == [4, 4, 2] * 2
     assert job.steps("infer") == list(range(2 + 3))
+
+
+def test_name_that_the_program_logs_is_not_logged_by_the_callback_too(stored, tf1):
+    import keras
+
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with stepwatch.init("keras") as run:
+        own = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: run.log(samples=50)
+        )
+        callbacks = [run.keras_callback(), own]
+        model.fit(np.ones((6, 1)), np.ones((6, 1)), batch_size=2, callbacks=callbacks, verbose=0)
+    assert stored("SELECT list(value) FROM metrics WHERE name = 'samples'") == [([50] * 3,)]
+    assert stored("SELECT count(*) FROM metrics WHERE name = 'loss'") == [(3,)]
 
 
 def test_copy_of_keras_callback_logs_nan_and_holds_no_token(stored, tf1):

@@ -131,7 +131,9 @@ def train_keras():
     model = keras.Sequential([keras.Input((WIDTH,)), *layers])
     model.compile("sgd", "sparse_categorical_crossentropy")
     batch = tf.random.normal((BATCH, WIDTH)), tf.zeros(BATCH)
-    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns.count_step())]
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: turns.count_step())
+    ]
     callbacks += [join().keras_callback()] if way == "callback" else []
     data = tf.data.Dataset.from_tensors(batch).repeat()
     model.fit(data, steps_per_epoch=FOREVER, callbacks=callbacks, verbose=0)

@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, cast
 
 from stepwatch.client.measure.accelerators.graph_capture import find_exchange_mode, relaxed_capture
 from stepwatch.client.options import as_name
@@ -12,6 +13,7 @@ from stepwatch.client.warn import warn_once
 
 MOST_NAMES = 256
 MOST_NUMBERS_A_SECOND = 20_000
+_ADAPTERS_NAMES = frozenset(("loss", "samples", "tokens"))
 
 
 class MetricFilter:
@@ -21,6 +23,14 @@ class MetricFilter:
         self._drop = drop
         self._names: dict[object, str] = {}
         self._second = self._count = 0
+        self._programs: dict[int, set[str]] = defaultdict(set)
+
+    def note_programs(self, names: Iterable[str], phase: int) -> None:
+        self._programs[phase].update(_ADAPTERS_NAMES.intersection(names))
+
+    def without_programs(self, values: Mapping[str, object], phase: int) -> Mapping[str, object]:
+        taken = self._programs[phase]
+        return {name: values[name] for name in values if name not in taken} if taken else values
 
     def accept(self, values: Mapping[Any, object]) -> list[tuple[str, float | Pending]]:
         if (second := int(time.monotonic())) != self._second:
@@ -58,6 +68,8 @@ def take_value(value: Any) -> float | Pending:
         _require_one(value.size)
         # Not a copy: a computation that only one host of several starts can hang them all.
         return _JaxValue(value)
+    if hasattr(value, "is_ready"):
+        return cast(Pending, value)
     if (tensorflow := sys.modules.get("tensorflow")) and tensorflow.is_tensor(value):
         tensor = tensorflow.convert_to_tensor(value)
         _require_one(tensor.shape.num_elements())

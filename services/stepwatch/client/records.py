@@ -25,7 +25,7 @@ class Pending(Protocol):
     def read(self) -> float: ...
 
 
-def _is_settled(value: float | Pending | None) -> bool:
+def is_settled(value: float | Pending | None) -> bool:
     with suppress(Exception):
         return value is None or isinstance(value, float | int) or value.is_ready()
     return True
@@ -78,7 +78,7 @@ class StepRecord(NamedTuple):
     sync_wait_nanos: int | Pending | None = None
 
     def is_ready(self) -> bool:
-        if _is_settled(self.sync_wait_nanos):
+        if is_settled(self.sync_wait_nanos):
             return True
         return time.time_ns() // 1000 > (self.identity.ended_at_micros or 0) + _SYNC_WAIT_MICROS
 
@@ -104,7 +104,7 @@ class LogRecord(NamedTuple):
     drop: Callable[[str], None]
 
     def is_ready(self) -> bool:
-        return all(_is_settled(value) for _, value in self.values)
+        return all(is_settled(value) for _, value in self.values)
 
     def add_to(self, payload: Payload) -> None:
         log, identity = payload.logs.add(), self.identity

@@ -85,7 +85,9 @@ class Reporter:
         )
         self._ending: Ending | None = None
         self._asked_to_end_at = -float(_IGNORED_SECONDS)
-        self._context = Context(with_source=options.with_source) if parent is None else None
+        self._context: Context | None = None
+        if parent is None:
+            self._context = Context(with_source=options.with_source, own_thread=False)
         self._utilization: UtilizationMeter | None = None
         self.sender = Sender(options, self._heartbeat)
         self._metrics = MetricFilter(self.sender.drop)
@@ -98,9 +100,11 @@ class Reporter:
         self._monitor = Monitor.acquire()
         self.meter = Meter(self._monitor.peaks, self._add_sample)
         # A forked child's processor time is counted by its parent.
-        if parent is None:
+        if self._context is not None:
             self._utilization = UtilizationMeter(
-                self.sender.add_step, list_allocators=self.meter.latest.copy
+                self.sender.add_step,
+                list_allocators=self.meter.latest.copy,
+                first=self._context.find,
             )
         self._monitor.add(self)
 
@@ -113,9 +117,13 @@ class Reporter:
         return others[0][0] if len(others) == 1 and others[0][1] != threading.get_ident() else None
 
     def log(self, values: Mapping[str, object], step: StepIdentity | None = None) -> None:
-        """By default with the open step, else with the latest. It never waits for a device."""
+        """An adapter gives the step. It leaves out the names that the program logs itself."""
+        if step is None:
+            step = self.current_step() or self.last_step
+            self._metrics.note_programs(values, step.phase if step else self.phase)
+        else:
+            values = self._metrics.without_programs(values, step.phase)
         if accepted := self._metrics.accept(values):
-            step = step or self.current_step() or self.last_step
             if step is None:
                 now = time.time_ns() // 1000
                 step = StepIdentity(self.book.next_id(), None, self.phase, now, timed=False)
