@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,12 +24,17 @@ _MOST_SYMBOLIC_REFS = 5
 
 
 class Context:
-    """Finds both on a thread of its own, since the code may be on a network disk that hangs.
+    """Finds both in the background, since the code may be on a network disk that hangs.
 
-    Without `command`, it is this process's.
+    Without `command`, it is this process's. Without `own_thread`, the caller runs `find` on one.
     """
 
-    def __init__(self, command: Sequence[str] | None = None, with_source: bool = True) -> None:
+    def __init__(
+        self,
+        command: Sequence[str] | None = None,
+        with_source: bool = True,
+        own_thread: bool = True,
+    ) -> None:
         self._arguments = _own_command() if command is None else list(command)
         self._script = next(iter(sys.argv if command is None else command), "")
         self._with_source = with_source
@@ -37,17 +43,19 @@ class Context:
             self._folder = Path.cwd()
         self._command = self._git_commit = ""
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
-        self._thread = Background("stepwatch-context", lambda: guarded(self._find))
-        self._thread.start()
+        self._found = threading.Event()
+        if own_thread:
+            Background("stepwatch-context", lambda: guarded(self.find)).start()
 
     def read(self) -> tuple[str, str]:
         """The command and the commit, or "" for each. It waits only in the first half second."""
-        self._thread.join(max(self._deadline - time.monotonic(), 0))
+        self._found.wait(max(self._deadline - time.monotonic(), 0))
         return self._command, self._git_commit
 
-    def _find(self) -> None:
+    def find(self) -> None:
         self._command = describe_command(self._arguments, self._with_source)
         self._git_commit = find_git_commit(self._script, self._folder, os.environ)
+        self._found.set()
 
 
 def describe_command(arguments: Sequence[str], with_source: bool = True) -> str:

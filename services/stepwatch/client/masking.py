@@ -12,7 +12,7 @@ _SECRET_WORD = re.compile(
     r"|pwd|authorization|cookie"
 )
 # These have innocent uses, so they count when they end a name: --hf-token, not --token-budget.
-_LAST_WORD = re.compile(r"\w*token|key|auth|pass|pw|pat|sig|signature")
+_LAST_WORD = re.compile(r"\w*token|(wandb|ssh|auth|license)?key|auth|pass|pw|pat|sig|signature")
 _INNOCENT_BEFORE = re.compile(
     "bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|image|placeholder|per|max|first|next"
     "|text|label|input|output|target|metric|sort|prompt|forward|backward"

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from stepwatch.client.delivery.background import Background
+from stepwatch.client.delivery.background import Background, guarded
 from stepwatch.client.measure.cards import Card, OthersCards, OwnCards, read_busy_percent
 from stepwatch.client.measure.cpu import CpuUse, is_other_rank
 from stepwatch.client.warn import warn_once
@@ -32,7 +32,8 @@ class UtilizationMeter:
     """It has a thread of its own, since a sick driver can block for minutes. Nothing raises.
 
     `report` gets the records, as `Sender.add_step` does. Give `pid` to measure another process,
-    or else `list_allocators`, which names the allocators that this one has used.
+    or else `list_allocators`, which names the allocators that this one has used. `first` is
+    other work for the thread, since each thread takes 72 MiB of a job's address space.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class UtilizationMeter:
         report: Callable[[UtilizationRecord], None],
         pid: int | None = None,
         list_allocators: Callable[[], Iterable[str]] = tuple,
+        first: Callable[[], None] = lambda: None,
     ) -> None:
         self.gpu_model = ""
         """Of the cards used so far. Different models are joined by commas."""
@@ -48,7 +50,7 @@ class UtilizationMeter:
         self._cards: list[Card] = []
         self._looks: defaultdict[str, list[int]] = defaultdict(list)
         self._closing = threading.Event()
-        self._thread = Background("stepwatch-utilization", self._run)
+        self._thread = Background("stepwatch-utilization", lambda: self._run(first))
         self._thread.start()
 
     def close(self) -> None:
@@ -56,7 +58,8 @@ class UtilizationMeter:
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
 
-    def _run(self) -> None:
+    def _run(self, first: Callable[[], None]) -> None:
+        guarded(first)
         cpu: CpuUse | None = None
         report_at = time.monotonic() + REPORT_SECONDS
         is_last = False
