@@ -62,6 +62,17 @@ def test_slim_client_publishes_on_the_oldest_protobuf(tmp_path, site):
         {"traced": True, "operation": "a"}
     ]
 
+    command = [venv / "bin/stepwatch", "run", "--url", server.url, "--", venv / "bin/python"]
+    (tmp_path / "crash.py").write_text("import time; time.sleep(3); raise KeyError('shard')")
+    crashed = subprocess.run([*command, "crash.py"], env=os.environ | {"PYTHONPATH": ""})
+    assert crashed.returncode == 1
+    server.settle()
+    assert server.rows("SELECT exit_code, error FROM workers WHERE job = 'crash'") == [
+        {"exit_code": 1, "error": "KeyError: 'shard'"}
+    ]
+    other = subprocess.run([command[0], "serve"], stderr=subprocess.PIPE, text=True)
+    assert (other.returncode, "in the full package" in other.stderr) == (2, True)
+
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
 def test_demo_finds_the_leaking_worker_alone_and_stops_cleanly(tmp_path, source):

@@ -5,8 +5,9 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn
+
+from stepwatch.client.options import read_options
 
 SUMMARY = "Run a command, and watch it with no edit."
 HELP = {
@@ -20,11 +21,11 @@ HELP = {
 
 def main() -> NoReturn:
     """The slim client's."""
-    parser = argparse.ArgumentParser(
-        "stepwatch", epilog="The other commands are in the full package, stepwatch."
-    )
-    parser.add_argument("command", choices=["run"], help=SUMMARY)
-    parser.parse_args(sys.argv[1:2])
+    others = "the commands other than `run` are in the full package, stepwatch"
+    parser = argparse.ArgumentParser("stepwatch", epilog=f"{others.capitalize()}.")
+    parser.add_argument("command", metavar="run", help=SUMMARY)
+    if parser.parse_args(sys.argv[1:2]).command != "run":
+        parser.error(others)
     start(sys.argv[2:])
 
 
@@ -55,8 +56,9 @@ def start(arguments: Sequence[str]) -> NoReturn:
         # Among variables, Kafka would come first.
         os.environ.pop("STEPWATCH_KAFKA", None)
     if given.tag:
-        os.environ["STEPWATCH_TAGS"] = json.dumps(_read_tags() | dict(given.tag))
+        os.environ["STEPWATCH_TAGS"] = json.dumps({**read_options().tags, **dict(given.tag)})
 
+    # These need POSIX.
     from stepwatch.client.supervise.signals import exit_like
     from stepwatch.client.supervise.supervisor import supervise
 
@@ -68,9 +70,3 @@ def _split_tag(text: str) -> tuple[str, str]:
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
     return key, value
-
-
-def _read_tags() -> dict[str, object]:
-    with suppress(ValueError, TypeError):
-        return {**json.loads(os.environ.get("STEPWATCH_TAGS", ""))}
-    return {}

@@ -30,7 +30,7 @@ from stepwatch.client.supervise.registry import Membership
 from stepwatch.client.supervise.startup import folder
 from stepwatch.client.warn import warn_once
 from stepwatch.wire.frames import remove_source
-from stepwatch.wire.v1.payload_pb2 import Heartbeat
+from stepwatch.wire.v1.payload_pb2 import STATUS_FINISHED, Heartbeat
 
 _POLL_SECONDS = 0.5
 # What a data loader, a process pool or subprocess raises when its child has been killed.
@@ -154,18 +154,23 @@ def join_by_time(is_copy: bool, is_exiting: threading.Event) -> None:
 
 
 def leave_ending(error: BaseException | None, is_rank: bool) -> None:
-    """At exit, for a process that never joined. Some versions of Python start no thread by then."""
-    if _process.run is not None:
+    """At exit, for a process that never joined, or that crashed after its run had finished.
+
+    The supervisor sends it, since some versions of Python start no thread by now.
+    """
+    membership, options = _process.membership, _process.asked_for or _read_options({})
+    if membership is None or membership.is_replaced():
+        membership = Membership(folder.OWN, options, is_worker=is_rank)
+        heartbeat = identify(os.getpid(), options)
+        heartbeat.started_at_micros = membership.started_at_micros or heartbeat.started_at_micros
+        heartbeat.command = describe_command(sys.orig_argv, options.with_source)
+        heartbeat.git_commit = find_git_commit(sys.argv[0], Path(), os.environ)
+    elif error is None or (heartbeat := membership.heartbeat).status != STATUS_FINISHED:
         return
-    options, ending = _read_options({}), describe(error)
+    ending = describe(error)
     if not options.with_source:
         ending = replace(ending, traceback=remove_source(ending.traceback))
-    heartbeat = Heartbeat(at_micros=time.time_ns() // 1000, **asdict(ending))
-    heartbeat.MergeFrom(identify(os.getpid(), options))
-    heartbeat.command = describe_command(sys.orig_argv, options.with_source)
-    heartbeat.git_commit = find_git_commit(sys.argv[0], Path(), os.environ)
-    membership = Membership(folder.OWN, options, is_worker=is_rank)
-    heartbeat.started_at_micros = membership.started_at_micros or heartbeat.started_at_micros
+    heartbeat.MergeFrom(Heartbeat(at_micros=time.time_ns() // 1000, **asdict(ending)))
     membership.update(heartbeat, has_ended=True, is_sent=False)
 
 

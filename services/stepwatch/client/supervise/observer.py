@@ -33,7 +33,8 @@ class Observer:
         self._channels = Channels(options.spool_bytes)
         self._workers = Workers(Path(folder), self._channels, self._conclude)
         self._outside = Outside(options, folder, command, pid, self._channels)
-        self._had_python_at = time.monotonic()
+        self._ticked_at = time.monotonic()
+        self._seconds_without_python = 0.0
         self._asked_to_end_at: float | None = None
 
     def note_sigterm(self) -> None:
@@ -41,19 +42,22 @@ class Observer:
 
     def tick(self, command_exit: Exit | None = None) -> None:
         workers, outside = self._workers, self._outside
+        elapsed, self._ticked_at = time.monotonic() - self._ticked_at, time.monotonic()
         self._oom_kills.read()
         endings = list(workers.ended.values())
         workers.update(self._pid, command_exit)
         if workers.has_workers() or endings != list(workers.ended.values()):
             outside.give_way()
-        else:
-            outside.sample()
+            self._seconds_without_python = 0
+            return
+        outside.sample()
         if workers.has_python():
-            self._had_python_at = time.monotonic()
-        elif (
+            return
+        self._seconds_without_python += elapsed
+        if (
             command_exit is None
             and not outside.is_worker
-            and time.monotonic() > self._had_python_at + _WITHOUT_PYTHON_SECONDS
+            and self._seconds_without_python > _WITHOUT_PYTHON_SECONDS
             # A worker's failure stays in sight while its script waits to try again.
             and all(e.heartbeat.status == STATUS_FINISHED for e in workers.ended.values())
         ):
@@ -85,6 +89,7 @@ class Observer:
                 if is_python(program) and find_role(find_script(arguments)[0]) == PROGRAM:
                     warn_once(
                         "outside",
-                        f"{program} is sampled from outside, with no steps. They need Python 3.11, "
-                        "no protobuf before 4.25, and the PYTHONPATH that the command was given",
+                        f"{program} is sampled from outside, so it has no steps. For those it "
+                        "needs Python 3.11 or later, no protobuf older than 4.25, and the "
+                        "PYTHONPATH that `stepwatch run` gave it",
                     )

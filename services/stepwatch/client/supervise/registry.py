@@ -4,6 +4,7 @@ import base64
 import fcntl
 import json
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -30,7 +31,7 @@ class Entry:
     """It joined by time. If it turns out to be a launcher, a process under it takes its name."""
     has_ended: bool = False
     is_sent: bool = True
-    """If not, the process ended before it joined, and the supervisor sends the heartbeat."""
+    """If not, the process had no open run, and the supervisor sends the heartbeat."""
     is_worker: bool = True
     """If not, it crashed before it joined, which matters only if the command fails with it."""
 
@@ -68,6 +69,7 @@ class Membership:
     ) -> None:
         """If another process has the name, this one becomes `<worker>.<pid>`."""
         self._folder = folder
+        self._lock = threading.RLock()
         self._name = f"{os.getpid()}-{os.urandom(4).hex()}.worker"
         self._entry = Entry(
             os.getpid(),
@@ -86,13 +88,17 @@ class Membership:
                 write_note(self._name, self._entry.write(), folder)
         self.origin = self._entry.origin
 
+    @property
+    def heartbeat(self) -> Heartbeat:
+        return self._entry.heartbeat
+
     def is_replaced(self) -> bool:
         return self._folder is not None and Path(self._folder, f"{self._name}.replaced").exists()
 
     def update(self, heartbeat: Heartbeat | None = None, **changes: Any) -> None:
-        heartbeat = heartbeat or self._entry.heartbeat
-        self._entry = replace(self._entry, heartbeat=heartbeat, **changes)
-        write_note(self._name, self._entry.write(), self._folder)
+        with self._lock:
+            self._entry = replace(self._entry, heartbeat=heartbeat or self.heartbeat, **changes)
+            write_note(self._name, self._entry.write(), self._folder)
 
     def _claim(self, folder: Path, may_rename: bool) -> None:
         own = self._entry

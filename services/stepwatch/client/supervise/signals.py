@@ -9,6 +9,7 @@ sits in the group with its signals blocked. What it got too is not passed on.
 import os
 import queue
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ PASSED_ON = (
 )
 # A scheduler signals a job's processes one at a time.
 _STRAGGLER_SECONDS = 0.05
+_ANSWER_SECONDS = 5
 # It reads signal numbers, and says whether each is pending. If its input ends, the supervisor was
 # killed with SIGKILL, which is passed on too. `pkill -f stepwatch` must not match its command line.
 _WITNESS = """
@@ -101,6 +103,12 @@ class Signals:
     def _ask(self, number: int) -> bool:
         witness = self._witness
         if witness is None or witness.stdout is None or not self._tell(b"%d\n" % number):
+            return False
+        answer = select.poll()
+        answer.register(witness.stdout, select.POLLIN)
+        if not answer.poll(_ANSWER_SECONDS * 1000):
+            # Somebody has stopped it.
+            self.close()
             return False
         return witness.stdout.read(1) == b"1"
 

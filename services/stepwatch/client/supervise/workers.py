@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -43,27 +44,28 @@ class Workers:
 
     def has_python(self) -> bool:
         """Whether any process reports from inside, or still may."""
-        return bool(self._processes)
+        return any(process.gone_at is None for process in self._processes.values())
 
     def has_workers(self) -> bool:
         return any(entry.is_worker for entry in self._entries.values())
 
     def update(self, command_pid: int, command_exit: Exit | None) -> None:
         """Once the command has ended, nothing is left for later."""
-        # Before reading, or a process could write its ending and exit in between.
         self._read_folder()
         for pid, process in self._processes.items():
             if process.gone_at is None and is_alive(pid):
                 process.seen_at_micros = time.time_ns() // 1000
             else:
                 process.gone_at = process.gone_at or time.monotonic()
+        # Again, for the ending that a process wrote just before it was found gone.
         self._read_folder()
         for pid, process in list(self._processes.items()):
-            if process.gone_at is None:
+            if pid == command_pid and command_exit is not None:
+                self._end(pid, command_exit)
+            elif process.gone_at is None:
                 self._tend_living(pid, process)
             elif pid == command_pid:
-                if command_exit is not None:
-                    self._end(pid, command_exit)
+                continue
             elif (ended := process.handle.read() or self._read_exit(pid)) is not None:
                 self._end(pid, ended)
             elif command_exit is not None:
@@ -92,8 +94,10 @@ class Workers:
         files = [Path(found.path) for found in os.scandir(self._folder)]
         present = {int(file.stem): file for file in files if file.suffix == ".python"}
         for pid in present.keys() - self._processes.keys():
-            self._processes[pid] = _Process(ExitHandle(pid), present[pid].read_text())
-            self.crash = None
+            with suppress(FileNotFoundError):
+                executable = os.fsdecode(present[pid].read_bytes())
+                self._processes[pid] = _Process(ExitHandle(pid), executable)
+                self.crash = None
         for pid in self._processes.keys() - present.keys():
             if not self._processes[pid].files:
                 self._forget(pid)

@@ -23,6 +23,8 @@ _TICK_SECONDS = 0.25
 # A program with no steps joins after so many ticks of its own work. One that mentions Stepwatch is
 # given time to call `init`, with names that we cannot know before.
 _TICKS, _TICKS_BEFORE_INIT = 8, 240
+# Imports are not its own work, unless they take this long.
+_TICKS_OF_IMPORTS = 480
 # A process that multiprocessing has spawned, and that is no rank by now, is a helper.
 _TICKS_TO_BECOME_RANK = 40
 
@@ -40,15 +42,15 @@ class Hooks:
         self._pid, self._role, self._is_spawned = os.getpid(), role, is_spawned
         self._script = script.rpartition("/")[2]
         parent, parents_role, parents_script = os.environ.get(folder.PARENT, "0  ").split(" ", 2)
-        self._is_rank = (
-            parents_role == LAUNCHER and int(parent) == os.getppid() and "LOCAL_RANK" in os.environ
-        )
         # The same pid is a program that has replaced itself with another.
         self._is_helper = parents_role == PROGRAM and int(parent) != self._pid
+        self._is_helper |= any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
+        is_launched = parents_role == LAUNCHER and int(parent) == os.getppid()
+        self._is_rank = is_launched and "LOCAL_RANK" in os.environ and not self._is_helper
         # Lightning starts its other ranks by running the script again.
         self._is_copy = self._is_helper and script != "" and parents_script == self._script
         self._joining: ModuleType | None = None
-        self._has_tried = False
+        self._has_tried = self._is_loading = False
         self._is_exiting = threading.Event()
         self._thread = threading.Thread(target=self._wait, name="stepwatch-join", daemon=True)
 
@@ -62,8 +64,18 @@ class Hooks:
             self._thread.start()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _FRAMEWORKS or self._has_tried or self._load() is None:
+        if name not in _FRAMEWORKS or self._has_tried:
             return None
+        # A finder is called with the import lock held. A thread that is halfway through a module
+        # that we need could then never finish it.
+        try:
+            _imp.release_lock()
+        except RuntimeError:
+            return None
+        try:
+            self._load()
+        finally:
+            _imp.acquire_lock()
         # The search that is under way would miss the finders that loading has put in front.
         from importlib.util import find_spec
 
@@ -72,7 +84,7 @@ class Hooks:
     def _load(self) -> ModuleType | None:
         """None if the client cannot run here, as beside an old protobuf."""
         if not self._has_tried:
-            self._has_tried = True
+            self._has_tried = self._is_loading = True
             try:
                 from stepwatch.client.supervise import joining
 
@@ -80,13 +92,18 @@ class Hooks:
                 self._joining = joining
             except Exception:
                 folder.withdraw()
+            finally:
+                self._is_loading = False
         return self._joining
 
     def _wait(self) -> None:
-        ticks = spawned_ticks = 0
+        ticks = importing_ticks = spawned_ticks = 0
         while not self._is_exiting.wait(_TICK_SECONDS):
             frames = stack.list_main_frames()
-            if stack.is_starting(frames):
+            if stack.is_waiting_for_ranks(frames):
+                continue
+            if importing_ticks < _TICKS_OF_IMPORTS and stack.is_importing_package(frames):
+                importing_ticks += 1
                 continue
             if self._is_spawned and not stack.is_spawned_rank(frames):
                 spawned_ticks += stack.is_running_target(frames)
@@ -108,7 +125,7 @@ class Hooks:
         """
         _imp.acquire_lock()
         try:
-            if not self._has_tried and stack.is_importing_what_we_need():
+            if self._is_loading or (not self._has_tried and stack.is_importing_what_we_need()):
                 return False
             self._load()
         finally:
@@ -117,15 +134,19 @@ class Hooks:
 
     def _at_exit(self) -> None:
         """It runs after the exit handlers of the job and of its run."""
-        self._is_exiting.set()
         if os.getpid() != self._pid:
             return
+        self._is_exiting.set()
         if self._thread.is_alive():
             self._thread.join()
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         has_news = self._is_rank or (error is not None and not self._is_helper)
         if self._role == PROGRAM and has_news and (joining := self._load()):
-            joining.leave_ending(error, self._is_rank)
+            try:  # noqa: SIM105
+                joining.leave_ending(error, self._is_rank)
+            except Exception:
+                # The supervisor still has the exit code.
+                pass
 
 
 def _note_exits_of_children() -> None:

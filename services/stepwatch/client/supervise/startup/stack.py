@@ -6,12 +6,6 @@ import threading
 from types import CodeType, FrameType
 
 _SPAWN = "torch.multiprocessing.spawn"
-# Here a process does not know its rank yet, or only waits for the ranks that it has started.
-_WAITS = {
-    ("torch.distributed.distributed_c10d", "init_process_group"),
-    (_SPAWN, "start_processes"),
-    (_SPAWN, "join"),
-}
 _NEEDED = {*sys.stdlib_module_names, "stepwatch", "google", "psutil", "zstandard"}
 
 
@@ -25,16 +19,18 @@ def list_main_frames() -> list[FrameType]:
     return frames
 
 
-def is_starting(frames: list[FrameType]) -> bool:
-    """Whether it is importing an installed package, or waiting for other ranks."""
-    for frame in frames:
-        module, function = _locate(frame)
-        is_installed = "-packages" in frame.f_code.co_filename
-        if function == "<module>" and is_installed and module != "__main__":
-            return True
-        if (module, function) in _WAITS:
-            return True
-    return not frames
+def is_importing_package(frames: list[FrameType]) -> bool:
+    """An installed one."""
+    return any(
+        frame.f_code.co_name == "<module>"
+        and "-packages" in frame.f_code.co_filename
+        and frame.f_globals.get("__name__") != "__main__"
+        for frame in frames
+    )
+
+
+def is_waiting_for_ranks(frames: list[FrameType]) -> bool:
+    return not {(_SPAWN, "start_processes"), (_SPAWN, "join")}.isdisjoint(map(_locate, frames))
 
 
 def is_running_target(frames: list[FrameType]) -> bool:
