@@ -52,6 +52,12 @@ def test_slow_work_is_not_taken_for_the_others_loaders_if_ranks_meet_between_ste
     assert blamed(without(workers, *missing)) == [(1, STEPS)]
 
 
+@pytest.mark.parametrize(("place", "where"), [("load", DATA), ("work", STEPS)])
+def test_rank_must_slow_the_job_by_the_ratio(place, where):
+    assert blamed(synchronous(3, **{place: on(1, 4)})) == []
+    assert blamed(synchronous(3, **{place: on(1, 8)})) == [(1, where)]
+
+
 @measures
 def test_one_quick_loader_is_not_blamed_for_its_long_steps(missing):
     workers = synchronous(3, load=lambda n, rank: 60 * (rank > 0))

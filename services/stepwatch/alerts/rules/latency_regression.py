@@ -40,6 +40,8 @@ class Time(NamedTuple):
     gap_ms: float
 
     def plus(self, other: "Time") -> "Time":
+        if other is _NO_TIME:
+            return self
         return Time(self.whole_ms + other.whole_ms, self.gap_ms + other.gap_ms)
 
 
@@ -108,30 +110,37 @@ class Latency:
     usual: Usual = field(default_factory=Usual)
     bursts: tuple[Bursts, Bursts] | None = None
     has_gaps: bool = False
+    has_bursts: bool = False
 
     def add(self, block: Block, counts_gaps: bool) -> Time:
         """Returns the block's time without bursts."""
         durations, gaps = block.get_column(DURATION), block.get_column(GAP)
-        unknown = sum(map(math.isnan, gaps))
+        unknown = sum(map(math.isnan, gaps)) if math.isnan(sum(gaps)) else 0
         self.has_gaps = counts_gaps and unknown < len(gaps) / 2
         if not self.has_gaps:
+            self.has_bursts = False
             return Time(median(durations), 0.0)
         if self.bursts is None:
             # Whatever was learnt before leaves out the gaps.
             self.bursts, self.usual = (Bursts(), Bursts()), Usual()
         in_steps, in_gaps = self.bursts
-        gap_ms = in_gaps.add([0.0 if math.isnan(ms) else ms for ms in gaps] if unknown else gaps)
-        return Time(in_steps.add(durations) + gap_ms, gap_ms)
+        gaps = [0.0 if math.isnan(ms) else ms for ms in gaps] if unknown else gaps
+        step_ms = in_steps.add(durations)
+        gap_ms = in_gaps.add(gaps, beside_ms=step_ms)
+        self.has_bursts = not (in_steps.are_absent() and in_gaps.are_absent())
+        return Time(step_ms + gap_ms, gap_ms)
 
     def find_bursts(self, only_certain: bool) -> Time:
-        if not (self.bursts and self.has_gaps):
+        if not (self.bursts and self.has_bursts):
             return _NO_TIME
         find_ms = Bursts.find_certain_ms if only_certain else Bursts.find_mean_ms
         step_ms, gap_ms = map(find_ms, self.bursts)
         return Time(step_ms + gap_ms, gap_ms)
 
     def learn(self, level: Time, ratio: float) -> None:
-        longest_ms = max(map(Bursts.find_latest_ms, self.bursts or ()), default=0.0)
+        longest_ms = (
+            max(map(Bursts.find_latest_ms, self.bursts)) if self.bursts and self.has_bursts else 0.0
+        )
         self.usual.learn(level, self.find_bursts(only_certain=False), longest_ms, ratio)
 
     def may_be_chance(self, time: Time, usual: Time, ratio: float) -> bool:

@@ -89,7 +89,7 @@ class _Comparer:
         suspect = self._get_suspect(worker)
         ratio, trains = suspect.slowness.adjust(self._ratio), self._phase == "train"
         find_blame = blame_trainer if trains else blame_server
-        blame = find_blame(own, peers, ratio) if peers.could_differ(own) else None
+        blame = find_blame(own, peers, ratio) if peers.could_differ(own, ratio) else None
         suspect.fell_behind = None
         if blame and trains and falls_behind(own.times, others := peers.find_others(own), ratio):
             suspect.fell_behind = None if blame.is_waited_for else others

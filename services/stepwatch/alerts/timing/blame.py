@@ -64,13 +64,15 @@ class Peers:
         """A step time that no more than a third of the workers exceed."""
         return self._columns[0][-1 - len(self) // 3]
 
-    def could_differ(self, own: Stretch) -> bool:
-        """A quick test that clears most workers."""
+    def could_differ(self, own: Stretch, ratio: float) -> bool:
+        """A quick test that clears most workers, by comparing with the best of each figure."""
         steps, gaps, waits, *_ = self._columns
-        excess_ms = own.times.step_ms - steps[0]
-        excess_ms += 0 if math.isnan(own.times.gap_ms) else own.times.gap_ms - gaps[0]
-        excess_ms += 0 if math.isnan(own.times.sync_wait_ms) else waits[-1] - own.times.sync_wait_ms
-        return excess_ms > LEAST_MS
+        most_ms, least_ms = own.times.step_ms, steps[0]
+        if not math.isnan(own.times.gap_ms):
+            most_ms += own.times.gap_ms - gaps[0]
+        if not math.isnan(own.times.sync_wait_ms):
+            least_ms -= waits[-1] - own.times.sync_wait_ms
+        return exceeds(most_ms, least_ms, ratio)
 
     @cached_property
     def latest_to_start(self) -> Times:

@@ -6,7 +6,7 @@ A median misses a loader that stalls every eighth step, and a mean counts every 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import sub
 
 from stepwatch.alerts.timing.blocks import BLOCK_STEPS
@@ -31,11 +31,14 @@ def find_steady_ms(times_ms: Sequence[float], longest_period: int) -> float:
     return float(max(min(map(sub, sums[length:], sums)) / length for length in lengths))
 
 
-def find_level_ms(times_ms: Sequence[float]) -> tuple[float, bool]:
-    """The median, or the level between bursts if there are any, and whether there are."""
+def find_level_ms(times_ms: Sequence[float], beside_ms: float) -> tuple[float, bool]:
+    """The median, or the level between bursts if there are any, and whether there are.
+
+    `beside_ms` is the rest of a step's time, beside which bursts may be too small to count.
+    """
     ordered, count = sorted(times_ms), len(times_ms)
     low_ms = ordered[count // 4]
-    if sum(ordered) / count > low_ms * (1 + _LEAST_SHARE) + _LEAST_MS:
+    if sum(ordered) / count > low_ms + (low_ms + beside_ms) * _LEAST_SHARE + _LEAST_MS:
         return low_ms, True
     return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2, False
 
@@ -46,12 +49,19 @@ class Bursts:
 
     blocks: "list[array[float] | None]" = field(default_factory=lambda: [None] * _RECENT_BLOCKS)
 
-    def add(self, times_ms: Sequence[float]) -> float:
+    def add(self, times_ms: Sequence[float], beside_ms: float = 0.0) -> float:
         """Returns the block's level."""
-        level_ms, has_bursts = find_level_ms(times_ms)
-        excess = array("f", [max(ms - level_ms, 0) for ms in times_ms]) if has_bursts else None
+        level_ms, has_bursts = find_level_ms(times_ms, beside_ms)
+        excess = (
+            array("f", [ms - level_ms if ms > level_ms else 0 for ms in times_ms])
+            if has_bursts
+            else None
+        )
         self.blocks = [*self.blocks[1:], excess]
         return level_ms
+
+    def are_absent(self) -> bool:
+        return not any(self.blocks)
 
     def find_certain_ms(self) -> float:
         """What they add to a step throughout. Irregular bursts add more."""
@@ -76,4 +86,4 @@ class Bursts:
     def _list_recurring(self) -> list[float]:
         if self.blocks.count(None) > _RECENT_BLOCKS - _FEWEST_BURSTS:
             return []
-        return [ms for block in self.blocks for ms in block or [0.0] * BLOCK_STEPS]
+        return list(chain.from_iterable(block or [0.0] * BLOCK_STEPS for block in self.blocks))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from stepwatch.alerts.contract import DURATION, GAP, SECONDS, STEP, SYNC_WAIT
@@ -44,20 +45,18 @@ def summarize(block: Block) -> Stretch:
     starts, durations = block.get_column(SECONDS), block.get_column(DURATION)
     count = len(starts)
     ends = [start + ms / 1000 for start, ms in zip(starts, durations, strict=True)]
-    gaps = [ms for ms in block.get_column(GAP) if not math.isnan(ms)]
+    gaps = list(filterfalse(math.isnan, block.get_column(GAP)))
     if not (has_measured_gaps := len(gaps) > count / 2):
         gaps = _derive_gaps(starts, ends, block.get_column(STEP))
-    waits = block.get_column(SYNC_WAIT)
-    # A step that only accumulates gradients has no wait.
-    has_waits = not all(map(math.isnan, waits))
-    waits = [0.0 if math.isnan(ms) else ms for ms in waits] if has_waits else []
+    waits = _fill_waits(block.get_column(SYNC_WAIT))
     # The outermost times are left out, since one of them may be wrong.
     ends.sort()
     pace_seconds = (ends[-2] - ends[1]) / (count - 3)
+    step_ms = _find_usual_ms(durations, 0.0)
     times = Times(
-        step_ms=_find_usual_ms(durations),
-        gap_ms=_find_usual_ms(gaps) if len(gaps) > count / 2 else math.nan,
-        sync_wait_ms=_find_usual_ms(waits) if waits else math.nan,
+        step_ms=step_ms,
+        gap_ms=_find_usual_ms(gaps, step_ms) if len(gaps) > count / 2 else math.nan,
+        sync_wait_ms=_find_usual_ms(waits, step_ms) if waits else math.nan,
         mean_sync_wait_ms=sum(waits) / count if waits else math.nan,
         pace_ms=pace_seconds * 1000,
         mean_step_ms=sum(durations) / count,
@@ -68,9 +67,16 @@ def summarize(block: Block) -> Stretch:
     return Stretch(*steps, *span, block.seconds, has_measured_gaps, times)
 
 
-def _find_usual_ms(times_ms: Sequence[float]) -> float:
-    level_ms, has_bursts = find_level_ms(times_ms)
+def _find_usual_ms(times_ms: Sequence[float], beside_ms: float) -> float:
+    level_ms, has_bursts = find_level_ms(times_ms, beside_ms)
     return find_steady_ms(times_ms, _LONGEST_PERIOD) if has_bursts else level_ms
+
+
+def _fill_waits(waits: list[float]) -> list[float]:
+    """A step that only accumulates gradients waits for nobody. Empty if no wait was measured."""
+    if not math.isnan(sum(waits)):
+        return waits
+    return [] if all(map(math.isnan, waits)) else [0.0 if math.isnan(ms) else ms for ms in waits]
 
 
 def _derive_gaps(starts: list[float], ends: list[float], steps: list[float]) -> list[float]:
