@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,20 @@ def write():
         return name
 
     return write
+
+
+@pytest.fixture
+def stored(stored):
+    """These tests poll for seconds, and each look costs a pass of the consumer."""
+
+    def query(sql):
+        if sql == asked[-1]:
+            time.sleep(0.4)
+        asked.append(sql)
+        return stored(sql)
+
+    asked = [None]
+    return query
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ def test_crash_keeps_its_traceback_and_is_one_death(
     supervised, finish, stored, pipeline, write, start, launcher
 ):
     script = write("job.py", f"{start}\nraise ValueError('bad batch')")
-    _, errors = finish(supervised(*launcher, script, flags=["--tag", "a=b"]), 1)
+    _, errors = finish(
+        supervised(*launcher, script, flags=["--tag", "a=b"], preamble=OLD_KERNEL), 1
+    )
     assert errors.endswith("ValueError: bad batch\n")
     assert "stepwatch:" not in errors
     assert stored(ENDING) == [("failed", 1, None, "ValueError: bad batch")]
@@ -169,6 +171,11 @@ def test_what_a_killed_job_spooled_is_sent(supervised, finish, stored, write):
     finish(supervised("python", write("job.py", program)), -9)
     assert stored("SELECT count(*) FROM steps") == [(50,)]
     assert stored("SELECT status, signal FROM workers") == [("failed", 9)]
+
+
+def test_worker_that_dies_before_its_first_heartbeat_has_its_names(supervised, finish, stored):
+    finish(supervised("python", "-c", "import os, stepwatch; stepwatch.init('j'); os._exit(7)"), 7)
+    assert stored("SELECT job, status, exit_code FROM workers") == [("j", "failed", 7)]
 
 
 def test_torchrun_tells_how_each_rank_ended(supervised, finish, stored, pipeline, write, tmp_path):

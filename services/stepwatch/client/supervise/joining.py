@@ -23,7 +23,6 @@ from stepwatch.client.measure.pool import Pool
 from stepwatch.client.options import Options, read_options
 from stepwatch.client.reporter import Reporter
 from stepwatch.client.run import Run
-from stepwatch.client.supervise.identity import identify
 from stepwatch.client.supervise.naming import name_run, read_given_names
 from stepwatch.client.supervise.oom_kills import OomKills
 from stepwatch.client.supervise.registry import Membership
@@ -55,7 +54,7 @@ class SupervisedReporter(Reporter):
         membership, has_ended = self._membership, self._ending is not None
         if (heartbeat := super()._heartbeat()) is None or membership.is_replaced():
             return None
-        heartbeat.started_at_micros = membership.started_at_micros or heartbeat.started_at_micros
+        heartbeat.started_at_micros = membership.heartbeat.started_at_micros
         self._oom_kills.read()
         if _LOST_CHILD.search(heartbeat.error) and self._oom_kills.claim():
             heartbeat.error += "\nThe kernel killed one of its processes, out of memory"
@@ -161,8 +160,7 @@ def leave_ending(error: BaseException | None, is_rank: bool) -> None:
     membership, options = _process.membership, _process.asked_for or _read_options({})
     if membership is None or membership.is_replaced():
         membership = Membership(folder.OWN, options, is_worker=is_rank)
-        heartbeat = identify(os.getpid(), options)
-        heartbeat.started_at_micros = membership.started_at_micros or heartbeat.started_at_micros
+        heartbeat = membership.heartbeat
         heartbeat.command = describe_command(sys.orig_argv, options.with_source)
         heartbeat.git_commit = find_git_commit(sys.argv[0], Path(), os.environ)
     elif error is None or (heartbeat := membership.heartbeat).status != STATUS_FINISHED:

@@ -13,8 +13,7 @@ from stepwatch.client.records import SampleRecord
 from stepwatch.client.sender import Record
 from stepwatch.client.steps import StepBook
 from stepwatch.client.supervise.exits import Exit
-from stepwatch.client.supervise.identity import identify
-from stepwatch.client.supervise.registry import Entry, Membership
+from stepwatch.client.supervise.registry import Entry, Membership, identify
 from stepwatch.client.supervise.sending import Channels
 from stepwatch.client.supervise.workers import Conclude
 from stepwatch.wire.v1.payload_pb2 import (
@@ -97,8 +96,9 @@ class Outside:
             self._samples.append(SampleRecord(self._book.next_id(), PHASE_TRAIN, now, readings))
 
     def _describe(self, status: Status) -> Heartbeat:
-        heartbeat = Heartbeat(at_micros=time.time_ns() // 1000, status=status)
-        heartbeat.MergeFrom(self._identity)
+        heartbeat = Heartbeat()
+        heartbeat.CopyFrom(self._identity)
+        heartbeat.at_micros, heartbeat.status = time.time_ns() // 1000, status
         heartbeat.command, heartbeat.git_commit = self._context.read()
         if self._utilization is not None:
             heartbeat.gpu_model = self._utilization.gpu_model

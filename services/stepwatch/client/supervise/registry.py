@@ -4,7 +4,9 @@ import base64
 import fcntl
 import json
 import os
+import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -14,10 +16,10 @@ from typing import Any
 import psutil
 
 from stepwatch.client.destination import Destination
-from stepwatch.client.options import Options
+from stepwatch.client.options import Options, as_name
 from stepwatch.client.supervise.startup.folder import write_note
 from stepwatch.wire.envelope import Origin
-from stepwatch.wire.v1.payload_pb2 import Heartbeat
+from stepwatch.wire.v1.payload_pb2 import STATUS_RUNNING, Heartbeat
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,10 @@ class Membership:
             options.origin,
             options.destination,
             options.spool,
-            Heartbeat(),
+            identify(os.getpid(), options),
             is_provisional,
             is_worker=is_worker,
         )
-        self.started_at_micros = 0
-        """That of the process whose name it took. The server would take a later one for a death."""
         if folder is not None and is_worker:
             with suppress(OSError), _locked(folder):
                 self._claim(Path(folder), may_rename)
@@ -108,10 +108,24 @@ class Membership:
                 continue
             if other.pid == own.pid or (other.is_provisional and _is_ancestor(other.pid)):
                 mark.touch()
-                self.started_at_micros = other.heartbeat.started_at_micros
+                # To the server, a later start with no ending before it would be a death.
+                own.heartbeat.started_at_micros = other.heartbeat.started_at_micros
             elif may_rename and is_alive(other.pid):
                 origin = replace(own.origin, worker=f"{own.origin.worker[:240]}.{own.pid}")
                 self._entry = replace(own, origin=origin)
+
+
+def identify(pid: int, options: Options) -> Heartbeat:
+    """The heartbeat of a process that has yet to send one of its own."""
+    now = time.time_ns() // 1000
+    return Heartbeat(
+        at_micros=now,
+        status=STATUS_RUNNING,
+        tags=options.tags,
+        host=as_name(socket.gethostname()),
+        pid=pid,
+        started_at_micros=now,
+    )
 
 
 def is_alive(pid: int) -> bool:

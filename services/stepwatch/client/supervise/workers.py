@@ -68,10 +68,8 @@ class Workers:
                 continue
             elif (ended := process.handle.read() or self._read_exit(pid)) is not None:
                 self._end(pid, ended)
-            elif command_exit is not None:
-                self._end(pid, self._infer_exit(process, command_exit))
-            elif time.monotonic() > process.gone_at + _REAPING_SECONDS:
-                self._end(pid, Exit())
+            elif command_exit is not None or time.monotonic() > process.gone_at + _REAPING_SECONDS:
+                self._end(pid, self._infer_exit(pid, command_exit or Exit()))
 
     def blame_last(self, command_exit: Exit) -> None:
         """For a command that failed although its workers finished, as a script's last line may."""
@@ -140,7 +138,7 @@ class Workers:
         last = entry.heartbeat
         if not entry.is_worker:
             self.crash = entry
-        elif last.at_micros and not replaced.exists():
+        elif not replaced.exists():
             final = self._conclude(last, Exit(code=0) if ended is None else ended)
             if ended is None:
                 final.ClearField("exit_code")
@@ -162,12 +160,14 @@ class Workers:
             return None
         return Exit.of(os.waitstatus_to_exitcode(status))
 
-    def _infer_exit(self, process: _Process, command_exit: Exit) -> Exit:
+    def _infer_exit(self, pid: int, command_exit: Exit) -> Exit:
         """A shell that ends just after a worker has vanished tells of the signal that killed it."""
-        has_vanished = any(not self._entries[file].has_ended for file in process.files)
+        if (self._folder / f"{pid}.crash").exists():
+            return Exit(code=1)
+        has_vanished = any(not self._entries[f].has_ended for f in self._processes[pid].files)
         return Exit(signal=command_exit.find_shells_signal() if has_vanished else None)
 
     def _forget(self, pid: int) -> None:
         self._processes.pop(pid).handle.close()
-        for suffix in ("python", "exit"):
+        for suffix in ("python", "exit", "crash"):
             (self._folder / f"{pid}.{suffix}").unlink(missing_ok=True)

@@ -4,6 +4,7 @@
 | --- | --- | --- |
 | `PID.python` | a Python process | that it can report from inside; it holds its executable's path |
 | `PID.exit` | the Python process that reaped it | its wait status |
+| `PID.crash` | a Python process | that an exception ends it, for which Python exits with 1 |
 | `PID-RANDOM.worker` | a worker | its latest heartbeat: see `registry` |
 
 A process on another machine, or whose supervisor is gone, has no folder and reports by itself.

@@ -140,6 +140,8 @@ class Hooks:
         if self._thread.is_alive():
             self._thread.join()
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if isinstance(error, Exception):
+            folder.write_note(f"{self._pid}.crash", "")
         has_news = self._is_rank or (error is not None and not self._is_helper)
         if self._role == PROGRAM and has_news and (joining := self._load()):
             try:  # noqa: SIM105
