@@ -17,7 +17,7 @@ def test_readme_and_sql_examples_give_rows(site, monkeypatch):
     server = site.start()
     monkeypatch.setenv("STEPWATCH_URL", server.url)
     [example] = blocks(ROOT / "README.md", "python")
-    exec(example, {"batches": range(3), "train": lambda batch: None})
+    exec(example, {"batches": ["ab", "cd", "ef"], "train": lambda batch: 0.5})
     server.settle()
     assert stepwatch.query("FROM steps WHERE job = 'resnet50'").num_rows == 3
     names = {}

@@ -1,4 +1,5 @@
 import time
+from functools import cache
 
 import pytest
 
@@ -10,13 +11,22 @@ from stepwatch.wire.v1.payload_pb2 import Heartbeat, Memory, Payload
 from tests.support.pipeline import make_step
 
 MIB = 1 << 20
-# Long enough ago that a worker which says no more is lost.
-START = round(time.time()) - 3000
 STATES = "SELECT run, worker, state FROM alerts WHERE rule = 'worker_died' ORDER BY ALL"
 
 
+@cache
+def find_start():
+    """Long enough ago that a worker which says no more is lost."""
+    return round(time.time()) - 3000
+
+
+@pytest.fixture(autouse=True)
+def start_afresh():
+    find_start.cache_clear()
+
+
 def micros(seconds):
-    return round((START + seconds) * 1e6)
+    return round((find_start() + seconds) * 1e6)
 
 
 def live(pipeline, begin, end, status="RUNNING", run="r", worker="0", sizes=None, **fields):
