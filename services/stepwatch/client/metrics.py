@@ -26,7 +26,9 @@ class MetricFilter:
         self._programs: dict[int, set[str]] = defaultdict(set)
 
     def note_programs(self, names: Iterable[str], phase: int) -> None:
-        self._programs[phase].update(_ADAPTERS_NAMES.intersection(names))
+        for name in names:
+            if name in _ADAPTERS_NAMES:
+                self._programs[phase].add(name)
 
     def without_programs(self, values: Mapping[str, object], phase: int) -> Mapping[str, object]:
         taken = self._programs[phase]
@@ -60,7 +62,7 @@ class MetricFilter:
 
 def take_value(value: Any) -> float | Pending:
     """The value as it is now, with no reference to a graph. Raises unless it is one number."""
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):
         return float(value)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return float(value.item()) if value.is_cpu else _copy_from_device(torch, value)

@@ -27,7 +27,7 @@ class Pending(Protocol):
 
 def is_settled(value: float | Pending | None) -> bool:
     with suppress(Exception):
-        return value is None or isinstance(value, float | int) or value.is_ready()
+        return value is None or isinstance(value, (float, int)) or value.is_ready()
     return True
 
 

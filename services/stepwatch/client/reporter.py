@@ -154,7 +154,6 @@ class Reporter:
 
     def close(self, cause: BaseException | Ending | None) -> None:
         """Reports how the worker ended, and waits a few seconds for what is unsent."""
-        self.sender.release_reserve()
         ending = cause if isinstance(cause, Ending) else describe(cause)
         if self._was_asked_to_end(_IGNORED_SECONDS) or self._monitor.has_unanswered_sigterm():
             ending = ending.after_sigterm()

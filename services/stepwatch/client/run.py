@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sized
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -110,7 +110,7 @@ class Run:
 
         `samples` and `tokens` count what the step processed, and give its throughput.
         """
-        if not isinstance(values, Mapping | None):
+        if values is not None and not isinstance(values, Mapping):
             warn_once("log", "log takes numbers by name, as in `run.log(loss=loss)`")
             values = None
         if (reporter := self._lookup()) is not None:
@@ -219,14 +219,19 @@ class Run:
         return error if has_crashed else exits.find_ending()
 
     def _end(self, cause: BaseException | Ending | None) -> None:
+        # First, since at the limit of its address space a job cannot even take a lock.
+        if (reporter := self._reporter) is not None:
+            reporter.sender.release_reserve()
         with self._lock:
             reporter, self._reporter, self._parents = self._reporter, None, None
         exits.discard(self)
         if reporter is not None:
             atexit.unregister(self._at_exit)
             # At its memory limit, the job has its own exception to raise.
-            with suppress(MemoryError):
+            try:  # noqa: SIM105 (`suppress` needs memory too)
                 reporter.close(cause)
+            except MemoryError:
+                pass
 
     def _close_with_child_process(self) -> None:
         """multiprocessing ends its children without running atexit."""

@@ -253,7 +253,7 @@ class Sender:
 
 
 def _is_ready(record: Record) -> bool:
-    return not isinstance(record, StepRecord | LogRecord) or record.is_ready()
+    return not isinstance(record, (StepRecord, LogRecord)) or record.is_ready()
 
 
 def _take(queue: deque[Record], only_ready: bool) -> Iterator[Record]:

@@ -18,6 +18,7 @@ from stepwatch.client.warn import warn_once
 
 # A search for the model pauses the job for some tens of milliseconds, so it gets ever rarer.
 _SEARCH_BACKOFF = 16
+_STEPS_BETWEEN_CHECKS = 50
 _MOST_PASSES_A_STEP = 4096
 
 
@@ -51,7 +52,7 @@ class SyncWait:
         try:
             distributed = sys.modules.get("torch.distributed")
             if not (distributed and distributed.is_available() and distributed.is_initialized()):
-                self._misses = 0
+                self._misses -= _STEPS_BETWEEN_CHECKS
                 return
             self._search_at *= _SEARCH_BACKOFF
             self.close()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -86,7 +87,12 @@ class EpochLosses:
         # On JAX, the model's variables are empty while it runs, and the next batch deletes these.
         if state := getattr(self._model, "_jax_state", None):
             return state["metrics_variables"][self._place].copy()
-        return self._counter.value
+        count = self._counter.value
+        if tensorflow := sys.modules.get("tensorflow") if hasattr(count, "handle") else None:
+            # Here Keras has already waited. The variable's own methods take three times as long.
+            read = tensorflow.raw_ops.ReadVariableOp(resource=count.handle, dtype=count.dtype)
+            return float(read)
+        return count
 
     @functools.cached_property
     def _place(self) -> int:

@@ -26,7 +26,7 @@ class Totals:
         lengths = _find_lengths(batch, _DEEPEST)
         is_known = self._samples is not None and len(lengths) == 1
         self._samples = (self._samples or 0) + lengths.pop() if is_known else None
-        ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        ids: Any = batch.get("input_ids") if isinstance(batch, (dict, Mapping)) else None
         is_known = self._tokens is not None and _is_tensor(ids)
         self._tokens = self._tokens + ids.numel() if is_known else None
 
@@ -65,13 +65,16 @@ def _find_lengths(batch: Any, depth: int) -> set[int]:
     """The first dimensions of a batch's tensors."""
     if _is_tensor(batch):
         return {batch.size(0)} if batch.dim() else set()
-    if isinstance(batch, Mapping):
+    if isinstance(batch, (dict, Mapping)):
         parts = list(batch.values())
-    elif isinstance(batch, list | tuple) and depth == _DEEPEST:
+    elif isinstance(batch, (list, tuple)) and depth == _DEEPEST:
         parts = list(batch)
-    elif isinstance(batch, list | tuple):
+    elif isinstance(batch, (list, tuple)):
         # Further in, a list may as well hold one tensor for each sample, as in object detection.
         return {len(batch)} if batch else set()
     else:
         return set()
-    return {size for part in parts for size in _find_lengths(part, depth - 1)} if depth else set()
+    lengths: set[int] = set()
+    for part in parts if depth else ():
+        lengths |= _find_lengths(part, depth - 1)
+    return lengths

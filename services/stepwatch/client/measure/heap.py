@@ -6,7 +6,7 @@ from stepwatch.client.measure.budget import Budget
 
 # mallinfo2 walks the free lists: a microsecond on a clean heap, and tens of milliseconds on a
 # fragmented one. So it gets this much for each step, and this share of the time besides.
-_SECONDS_PER_STEP = 12e-6
+_SECONDS_PER_STEP = 4e-6
 _SHARE = 0.001
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,6 +17,9 @@ _FIELDS = ("VmSize", "VmHWM", "VmRSS", "RssAnon", "RssShmem", "VmData", "VmSwap"
 _STATUS = re.compile(".*?".join(rf"\n{name}:\s+(\d+)" for name in _FIELDS).encode(), re.DOTALL)
 # The kernel's mark counts file pages too. Taking them out is exact only if they have hardly moved.
 _STEADY_FILE_BYTES = 1 << 20
+# A change of rlimit shows in neither the faults nor the sizes.
+_CALM_SECONDS = 0.05
+_SIZES_BYTES = 128
 
 
 class HostGauge:
@@ -28,9 +32,30 @@ class HostGauge:
         self._pid = pid
         self._status = _open(f"{proc}/status", os.O_RDONLY)
         self._clear_refs = _open(f"{proc}/clear_refs", os.O_WRONLY)
+        self._sizes = _open(f"{proc}/statm", os.O_RDONLY) if pid is None else None
         self._mark = self._resident = self._file_pages = 0
+        self._signs: tuple[int, int, bytes] | None = None
+        self._calm = Level(0, 0, False, None)
+        self._calm_until = 0.0
 
     def read(self, may_reset: bool) -> Level:
+        """Memory cannot rise without a page fault, or fall without its sizes changing. A quick
+        step seldom has either, and they cost a quarter as much to read as the whole status.
+        """
+        if self._sizes is None or may_reset:
+            return self._read_status(may_reset)
+        usage, now = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
+        signs = usage.ru_minflt, usage.ru_majflt, os.pread(self._sizes, _SIZES_BYTES, 0)
+        if signs == self._signs and now < self._calm_until:
+            return self._calm
+        self._signs = None
+        level = self._read_status(may_reset)
+        held, is_at_mark = level.held_bytes, self._mark <= self._resident
+        self._calm = Level(held, held, is_at_mark and self._mark > 0, level.limit_bytes)
+        self._signs, self._calm_until = signs, now + _CALM_SECONDS
+        return level
+
+    def _read_status(self, may_reset: bool) -> Level:
         status = b"" if self._status is None else os.pread(self._status, FILE_BYTES, 0)
         if (found := _STATUS.search(status)) is None:
             return _read_with_psutil(self._pid)
@@ -58,7 +83,7 @@ class HostGauge:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         # Not in `close`: another thread's step may still be using these numbers.
-        for file in (self._status, self._clear_refs):
+        for file in (self._status, self._clear_refs, self._sizes):
             if file is not None:
                 close(file)
 

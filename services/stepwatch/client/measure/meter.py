@@ -41,10 +41,10 @@ class Meter:
         """Returns what `end` needs. A spike since the last step, as at a checkpoint, is sampled."""
         self.peaks.search(is_step=True)
         start = self.peaks.read()
-        between = self._since(self._reported_read)
-        spikes = [reading for reading in between if reading.peak_bytes > reading.held_bytes]
-        if spikes and any(self._is_news(spike, spike.held_bytes) for spike in spikes):
-            self._report(self._complete(between, start))
+        if self.peaks.has_fallen_since(self._reported_read):
+            between = self._since(self._reported_read)
+            if any(self._is_news(reading, reading.held_bytes) for reading in between):
+                self._report(self._complete(between, start))
         return start
 
     def end(self, start: int) -> list[Reading]:
@@ -79,10 +79,12 @@ class Meter:
         """Adds the allocators that are only sampled. Each of their readings is given once."""
         self._reported_read, self._reported_at = read, time.monotonic()
         if (held := self._heap.sample()) is not None:
-            limit = next((r.limit_bytes for r in readings if r.allocator == "host"), None)
+            is_first = readings and readings[0].allocator == "host"
+            limit = readings[0].limit_bytes if is_first else None
             readings.append(Reading("heap", held, held, limit, "sampled"))
-        waiting, self._waiting = self._waiting, {}
-        readings += waiting.values()
+        if self._waiting:
+            waiting, self._waiting = self._waiting, {}
+            readings += waiting.values()
         for reading in readings:
             self.latest[reading.allocator] = reading
         return readings

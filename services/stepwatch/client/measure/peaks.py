@@ -21,14 +21,19 @@ _MOST_PEAKS = 4096
 class _Track:
     """One gauge's peaks that no later one has topped, so they fall from the oldest on."""
 
-    __slots__ = ("gauge", "level", "peaks", "reads")
+    __slots__ = ("gauge", "level", "peaks", "reading", "reads")
 
     def __init__(self, gauge: Gauge, level: Level) -> None:
         self.gauge, self.level = gauge, level
+        # The latest, for quick steps to share: they are mostly alike, and wait in a queue.
+        self.reading = Reading(gauge.allocator, 0, 0, None, "")
         self.reads: list[int] = []
         self.peaks: list[tuple[int, bool]] = []
 
     def add(self, read: int, level: Level) -> None:
+        if level is self.level and self.peaks and self.peaks[-1] == level[1:3]:
+            self.reads[-1] = read
+            return
         peak = max(level.peak_bytes, self.level.held_bytes)
         self.level = level
         while self.peaks and self.peaks[-1] <= (peak, level.is_exact):
@@ -87,8 +92,20 @@ class Peaks:
                     limit = min(limit or host_limit_bytes, host_limit_bytes)
                 limit = limit and max(limit, peak)
                 method = "high_water_mark" if is_exact else inexact
-                readings.append(Reading(track.gauge.allocator, peak, held, limit, method, reserved))
+                values = track.gauge.allocator, peak, held, limit, method, reserved
+                if values != track.reading:
+                    track.reading = Reading(*values)
+                readings.append(track.reading)
         return readings
+
+    def has_fallen_since(self, read: int) -> bool:
+        """Whether any gauge has been above its present level."""
+        with self._lock:
+            for track in self._tracks:
+                place = bisect_right(track.reads, read)
+                if place < len(track.reads) and track.peaks[place][0] > track.level.held_bytes:
+                    return True
+        return False
 
     def get_held_bytes(self) -> tuple[int | None, int | None]:
         """On the host, and on all accelerators together, as of their latest reads."""
