@@ -14,11 +14,11 @@ from pathlib import Path
 
 from benchmarks.recording import count_nodes, record_steps
 from benchmarks.targets import report
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store import archive
+from stepwatch.store.archive import catalog
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.database import FILE_NAME
-from stepwatch.store.guard import Limits, run_query
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from tests.support.pipeline import START_MICROS, Pipeline, make_step, seal_trace
 
@@ -72,7 +72,7 @@ def send_run(pipeline, steps, run, seconds):
 
 def fill_runs(pipeline, steps, copies):
     """Each day's runs go on side by side. The last two days stay in DuckDB."""
-    names = [table.name for table in archive.DETAIL[0]]
+    names = [table.name for table in catalog.DETAIL[0]]
     send_run(pipeline, steps, "run0", 0)
     retention = Retention(pipeline.store)
     with pipeline.store.cursor() as db:

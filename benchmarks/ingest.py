@@ -16,8 +16,8 @@ from benchmarks.clickhouse import ClickHouse
 from benchmarks.recording import as_traces, record_steps
 from benchmarks.targets import report
 from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.database import FILE_NAME
-from stepwatch.store.retention import Ages, Retention
 from tests.support.pipeline import Pipeline, seal_trace
 
 ROUNDS = 3

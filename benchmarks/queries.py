@@ -17,7 +17,7 @@ from benchmarks.archive import STEPS, fill_runs
 from benchmarks.clickhouse import ClickHouse
 from benchmarks.recording import as_traces, count_nodes, record_steps
 from benchmarks.targets import report
-from stepwatch.store.guard import Limits, run_query
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.web.cookbook import read_cookbook
 from tests.support.pipeline import Pipeline
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import stepwatch
-from stepwatch.server.exposure import check_grpc, check_http
+from stepwatch.http.exposure import check_grpc, check_http
 from stepwatch.settings import Settings
 from tests.support.programs import ROOT, missing, wait_until
 

@@ -48,7 +48,7 @@ def test_slim_client_publishes_on_the_oldest_protobuf(tmp_path, site):
 
     server = site.start()
     program = f"""
-        import stepwatch, stepwatch.importers.kineto, stepwatch.importers.xplane
+        import stepwatch, stepwatch.importers.traces.kineto, stepwatch.importers.traces.xplane
         with stepwatch.init("slim", url="{server.url}") as run, run.step(), run.operation("a"):
             run.log_step_stats(open("{DATA / "mlp_bfc-infer-step1.pb"}", "rb").read())
         try:

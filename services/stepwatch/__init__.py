@@ -71,7 +71,7 @@ def query(
 
             rows = stream_query(find_server(url, data, token).stream, sql, params)
         else:
-            from stepwatch.server.sharing import connect_shared
+            from stepwatch.access.sharing import connect_shared
             from stepwatch.settings import load
 
             access = opened.enter_context(connect_shared(load(url=url, data=data, token=token)))

@@ -16,7 +16,7 @@ from stepwatch.alerts.state_file import FILE_NAME, StateFile
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import load
 from stepwatch.wire.envelope import Origin
-from tests.alerts.test_rules import EPISODES, MIB, START, at, feed, replayed
+from tests.alerts.rules.test_rules import EPISODES, MIB, START, at, feed, replayed
 from tests.support.pipeline import Pipeline, make_step
 
 MARKED = "SELECT count(*) FROM internal.waiting_workers"

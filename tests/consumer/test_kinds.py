@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwatch.consumer.flatten.kinds import set_apart
-from stepwatch.importers.step_stats import parse_step_stats
+from stepwatch.importers.traces.step_stats import parse_step_stats
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.kinds import KINDS
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from tests.support.pipeline import make_step, seal_trace
 from tests.support.programs import DATA
@@ -59,7 +59,7 @@ def read_step(pipeline, step):
 
 @pytest.mark.parametrize("searched", [1000, 5])
 def test_later_step_adds_only_kinds_that_are_out_of_reach(pipeline, monkeypatch, searched):
-    monkeypatch.setattr("stepwatch.consumer.write_traces._SEARCHED_KINDS", searched)
+    monkeypatch.setattr("stepwatch.consumer.write.traces._SEARCHED_KINDS", searched)
     pipeline.send_trace(MLP, first := make_step())
     before = count_kinds(pipeline)
     pipeline.send_trace(MLP, second := make_step())

@@ -150,7 +150,7 @@ def test_parts_that_never_complete_become_dead_letters(pipeline, monkeypatch):
     pipeline.drain()
     pipeline.drain()
     assert pipeline.rows("FROM dead_letters") == []
-    monkeypatch.setattr(parts, "PATIENCE", parts.PATIENCE * 0)
+    monkeypatch.setattr(parts, "LONGEST_WAIT", parts.LONGEST_WAIT * 0)
     pipeline.drain()
     assert pipeline.tuples("SELECT bytes, reason FROM dead_letters ORDER BY position") == [
         (part, "only 2 of the envelope's 3 parts arrived") for part in arrived

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepwatch.importers.step_stats import parse_step_stats
+from stepwatch.importers.traces.step_stats import parse_step_stats
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.pipeline import START_MICROS, seal_trace
 from tests.support.programs import DATA

@@ -14,7 +14,7 @@ from tests.faults.publishers import Publishers
 from tests.support.programs import ROOT, wait_until
 from tests.support.site import Site
 
-PATIENCE_SECONDS = 120
+RETRY_SECONDS = 120
 SETTINGS = {
     "STEPWATCH_ROLLUP_SECONDS": "0.3",
     "STEPWATCH_RETENTION_SECONDS": "2",
@@ -57,7 +57,7 @@ class Rig:
         self._jobs = []
 
     def wait(self, condition):
-        return wait_until(condition, PATIENCE_SECONDS)
+        return wait_until(condition, RETRY_SECONDS)
 
     def run(self, fault, noise):
         """One fault under load, then the check. Returns the seconds that recovery took."""

@@ -12,8 +12,8 @@ from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
-from stepwatch.store import retention
-from stepwatch.store.retention import Ages, Retention
+from stepwatch.store.archive import retention
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.wire.envelope import PART_BYTES, split
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.pipeline import make_step, seal_steps, seal_trace

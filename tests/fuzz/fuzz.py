@@ -22,13 +22,13 @@ from fastapi.testclient import TestClient
 from stepwatch.errors import BadInputError
 from stepwatch.gateway.tfdbg import graphs, naming, sources, tensors, values
 from stepwatch.importers.files import read_file
-from stepwatch.importers.placement import Labels
+from stepwatch.importers.traces.placement import Labels
+from stepwatch.queries.guard import Limits
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store.guard import Limits
-from stepwatch.store.retention import Ages, Retention
+from stepwatch.store.archive.retention import Ages, Retention
+from stepwatch.web.api.status import Ingest
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
-from stepwatch.web.status import Ingest
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1 import tfdbg_pb2
 from stepwatch.wire.v1.debug_pb2 import WatchedTensor

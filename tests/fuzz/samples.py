@@ -8,9 +8,9 @@ from stepwatch.wire.v1.event_file_pb2 import LoggedEvent
 from stepwatch.wire.v1.payload_pb2 import Payload, Trace
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
 from stepwatch.wire.v1.xplane_pb2 import XSpace
-from tests.importers.test_kineto import marker, memory, span
-from tests.importers.test_timeline import gpu_timeline
-from tests.importers.test_xplane import EPOCH_NANOS, plane
+from tests.importers.traces.test_kineto import marker, memory, span
+from tests.importers.traces.test_timeline import gpu_timeline
+from tests.importers.traces.test_xplane import EPOCH_NANOS, plane
 from tests.support.history import make_debug
 from tests.support.pipeline import START_MICROS, make_step
 from tests.support.programs import DATA

@@ -6,7 +6,7 @@ import pytest
 
 from stepwatch.importers.files import read_file
 from stepwatch.importers.folders import Selection
-from stepwatch.importers.placement import Labels
+from stepwatch.importers.traces.placement import Labels
 from stepwatch.wire.v1.xplane_pb2 import XSpace
 from tests.support.programs import DATA
 
@@ -103,7 +103,7 @@ def test_folder_without_any_step_fails(site, tmp_path):
 
 
 def test_ranks_become_workers_and_sliced_steps_are_stored_once(pipeline, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepwatch.importers.traces.SLICE_BYTES", 1)
+    monkeypatch.setattr("stepwatch.importers.traces.formats.SLICE_BYTES", 1)
     put(tmp_path / "run" / "a", kineto(distributedInfo={"rank": 0}))
     put(tmp_path / "run" / "b", kineto(distributedInfo={"rank": 1}))
     put(tmp_path / "run" / "b.copy", gzip.compress(kineto(distributedInfo={"rank": 1})))

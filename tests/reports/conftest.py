@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stepwatch.store.guard import Limits, run_query
+from stepwatch.queries.guard import Limits, run_query
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from stepwatch.cli.main import main
-from stepwatch.store.guard import Result
+from stepwatch.queries.guard import Result
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Payload
@@ -26,7 +26,7 @@ def command(pipeline, query, monkeypatch, capsys):
     for run, ms in (("base", 10), (MARKUP, 20)):
         send(pipeline, query, run, timed([ms] * 9, [1 << 20] * 9), [[op(MARKUP, ms, 64)]] * 9)
     access = SimpleNamespace(query=lambda sql, params: Result(query(sql, params), False))
-    monkeypatch.setattr("stepwatch.server.access.connect", lambda settings: nullcontext(access))
+    monkeypatch.setattr("stepwatch.access.connect.connect", lambda settings: nullcontext(access))
 
     def command(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["stepwatch", *arguments])

@@ -4,12 +4,12 @@ from functools import partial
 import numpy as np
 import pytest
 
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.reports.comparison import compare_runs
 from stepwatch.reports.noise import Estimate, Verdict, level_noise, t_quantile
 from stepwatch.reports.runs import find_run, side_by_side
 from stepwatch.reports.thresholds import Outcome, Thresholds, check_thresholds
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store.guard import Limits, run_query
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Memory
 from tests.reports import made_up

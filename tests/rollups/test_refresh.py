@@ -8,7 +8,7 @@ import pytest
 
 from stepwatch.rollups import latency, refresh
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store.retention import Ages, Retention
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Memory, Payload

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 import pytest
 
 from stepwatch.errors import BadInputError
-from stepwatch.store import archive_writer
+from stepwatch.store.archive import writer
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import restore, stream_backup
 from stepwatch.store.database import FILE_NAME, Store
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Sealer
 from tests.support.history import fill_history
 from tests.support.pipeline import Pipeline, make_step, seal_steps
@@ -32,7 +32,7 @@ def restored(tmp_path, content):
 def test_restored_store_reads_the_same_though_its_files_were_deleted_meanwhile(
     pipeline, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(archive_writer, "_READERS_SECONDS", 0)
+    monkeypatch.setattr(writer, "_READERS_SECONDS", 0)
     fill_history(pipeline)
     Retention(pipeline.store).run(Ages(0, 10**6), LATER)
     before = read_everything(pipeline.store), answer_cookbook(pipeline.store)

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from stepwatch.errors import BadInputError, UnavailableError, UsageError
+from stepwatch.queries.guard import Limits
+from stepwatch.queries.stream import Stream
 from stepwatch.store.export import MANIFEST, export
-from stepwatch.store.guard import Limits
 from stepwatch.store.selection import Selection
-from stepwatch.store.stream import Stream
 from stepwatch.web.cookbook import read_cookbook
 from tests.support.history import POINTER, START, fill_history
 from tests.support.pipeline import Pipeline, make_step
@@ -44,7 +44,7 @@ def stream(history):
 
 @pytest.fixture
 def small_files(monkeypatch):
-    monkeypatch.setattr("stepwatch.store.stream.BATCH_ROWS", 100)
+    monkeypatch.setattr("stepwatch.queries.stream.BATCH_ROWS", 100)
     monkeypatch.setattr("stepwatch.store.export.GROUP_BYTES", 1)
     monkeypatch.setattr("stepwatch.store.export.FILE_BYTES", 1)
 

@@ -8,14 +8,14 @@ import polars
 import pyarrow as pa
 import pytest
 
+from stepwatch.queries.guard import Limits
+from stepwatch.queries.stream import Stream
 from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import restore, stream_backup
 from stepwatch.store.database import Store
 from stepwatch.store.export import export
-from stepwatch.store.guard import Limits
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.store.selection import Selection
-from stepwatch.store.stream import Stream
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Payload

@@ -9,11 +9,11 @@ from datetime import timedelta
 
 import pytest
 
-from stepwatch.client.spool import Spool
+from stepwatch.client.delivery.spool import Spool
 from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import restore
 from stepwatch.store.database import Store
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from tests.store.write_release import DESTINATION, RELEASES
 from tests.support.fleet_history import make_loop

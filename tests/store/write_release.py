@@ -15,10 +15,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from stepwatch.alerts.silences import Silence, save_silence
-from stepwatch.client.destination import Destination
-from stepwatch.client.spool import Spool
+from stepwatch.client.delivery.destination import Destination
+from stepwatch.client.delivery.spool import Spool
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import stream_backup
-from stepwatch.store.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
 from tests.support.fleet_history import fill_fleet_history

@@ -2,7 +2,7 @@
 
 import json
 
-from stepwatch.store.guard import Limits, run_query
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.store.render import plain_rows
 from stepwatch.web.cookbook import read_cookbook
 

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from stepwatch.consumer.loop import Consumer
 from stepwatch.topics.contract import OffsetLostError, Partition
 from stepwatch.topics.embedded import FILE_NAME, EmbeddedReader
-from stepwatch.web.metrics import list_readings
-from stepwatch.web.status import collect_status, find_problems
+from stepwatch.web.api.metrics import list_readings
+from stepwatch.web.api.status import collect_status, find_problems
 from tests.support.pipeline import Pipeline, make_step, seal_steps
 
 GAPS = "SELECT topic, first_offset, last_offset, count, reason FROM gaps"

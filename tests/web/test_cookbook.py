@@ -7,8 +7,8 @@ from unittest.mock import ANY
 
 import pytest
 
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.store.guard import Limits, run_query
 from stepwatch.web.cookbook import read_cookbook
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER
 from tests.support.fleet_history import fill_fleet_history, make_loop

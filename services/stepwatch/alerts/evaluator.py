@@ -36,14 +36,14 @@ class Evaluator:
         now: datetime,
         episodes: Episodes,
         batch: Batch,
-        was_judged: bool = False,
+        was_evaluated: bool = False,
     ) -> None:
         """Points that were judged before a restart bring the state up to date, and no alert."""
         for rule in self.rules:
             with self._guarded(rule):
                 context = self._make_context(db, now, episodes, rule)
                 findings = rule.feed(batch, self.states[rule.name], context)
-                self._apply(rule, findings, None if was_judged or batch.is_history else episodes)
+                self._apply(rule, findings, None if was_evaluated or batch.is_history else episodes)
 
     def check(self, db: DuckDBPyConnection, now: datetime, episodes: Episodes) -> None:
         for rule in self.rules:

@@ -74,8 +74,8 @@ class LiveAlerts:
             with self._store.transaction() as db:
                 episodes = Episodes.load(db, [*evaluator.rules, _FAILURES])
                 arrivals = self._arrivals.read(db, now, lambda: self._clock() < deadline)
-                for batch, was_judged in self._store.turns.between(arrivals):
-                    evaluator.feed(db, now, episodes, batch, was_judged)
+                for batch, was_evaluated in self._store.turns.between(arrivals):
+                    evaluator.feed(db, now, episodes, batch, was_evaluated)
                 _finish(db, now, evaluator, episodes)
         except BaseException:
             # It has seen points that the store still counts as new.

@@ -9,18 +9,28 @@ from typing import Annotated
 import typer
 
 from stepwatch.cli import (
-    alerting,
+    alerts,
+    archive,
+    backtest,
+    backup,
+    compare,
+    consumer,
     dead_letters,
-    exporting,
-    importing,
-    inspecting,
-    keeping,
-    reading,
-    resending,
+    delete,
+    demo,
+    export,
+    gateway,
+    import_,
+    resend,
+    restore,
     run,
-    services,
+    runs,
+    serve,
+    show,
+    silence,
+    sql,
     status,
-    watching,
+    watch,
 )
 
 app = typer.Typer(
@@ -31,9 +41,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in (
-    *(run, services, importing, resending),
-    *(reading, inspecting, alerting, watching),
-    *(dead_letters, exporting, keeping, status),
+    *(run, demo, serve, gateway, consumer, import_, resend),
+    *(sql, runs, show, compare, alerts, backtest, silence, watch),
+    *(dead_letters, export, archive, delete, backup, restore, status),
 ):
     app.add_typer(_module.commands)
 

@@ -12,7 +12,7 @@ from stepwatch.errors import BadInputError, UsageError
 from stepwatch.settings import load
 
 if TYPE_CHECKING:
-    from stepwatch.server.access import Access
+    from stepwatch.access.connect import Access
 
 commands = Typer()
 
@@ -38,7 +38,7 @@ def dead_letters(
     url: Url = None,
 ) -> None:
     """List refused messages, show one, or publish them again, as after an upgrade."""
-    from stepwatch.server.access import connect
+    from stepwatch.access.connect import connect
 
     if action is Action.SHOW and len(ids or []) != 1:
         raise UsageError("show takes one id")

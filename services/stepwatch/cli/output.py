@@ -12,7 +12,7 @@ from stepwatch.terminal import print_table, printable
 if TYPE_CHECKING:
     import pyarrow
 
-    from stepwatch.store.guard import Result
+    from stepwatch.queries.guard import Result
 
 
 def say(message: str) -> None:

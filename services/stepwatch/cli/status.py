@@ -16,9 +16,9 @@ commands = Typer()
 @commands.command()
 def status(style: Output = Format.TABLE, data: Data = None, url: Url = None) -> None:
     """Say how Stepwatch itself is doing. Exits 1 if something is wrong, or nothing is running."""
-    from stepwatch.server.access import connect
-    from stepwatch.web.metrics import METRICS, list_readings
-    from stepwatch.web.status import find_problems
+    from stepwatch.access.connect import connect
+    from stepwatch.web.api.metrics import METRICS, list_readings
+    from stepwatch.web.api.status import find_problems
 
     with connect(load(data=data, url=url)) as access:
         found = access.status()

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.client import ancestors
-from stepwatch.client.schedulers import (
+from stepwatch.client.context import ancestors
+from stepwatch.client.context.schedulers import (
     read_count,
     read_pod,
     read_sagemaker_rank,

@@ -8,7 +8,7 @@ import time
 from typing import Protocol
 
 from stepwatch.client import sigterm
-from stepwatch.client.destination import importing
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.measure.peaks import Peaks
 from stepwatch.client.warn import warn_once
 

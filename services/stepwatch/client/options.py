@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch import config
-from stepwatch.client.destination import KINDS, TOKENS, Destination, choose_destination
+from stepwatch.client.delivery.destination import KINDS, TOKENS, Destination, choose_destination
 from stepwatch.client.launcher import read_launch
 from stepwatch.client.warn import warn_once
 from stepwatch.errors import UsageError

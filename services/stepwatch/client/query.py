@@ -3,7 +3,7 @@
 from os import PathLike
 
 from stepwatch import config
-from stepwatch.client.http import Server
+from stepwatch.client.delivery.http import Server
 from stepwatch.errors import UsageError
 
 _TOKENS = ("token", "admin_token", "publish_token")

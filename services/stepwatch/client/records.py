@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from stepwatch.client.measure.gauge import Reading
-from stepwatch.importers.step_stats import parse_binary
+from stepwatch.importers.traces.step_stats import parse_binary
 from stepwatch.wire.times import first_start_micros
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Diagnosis, Payload, Phase, Step, Trace
 

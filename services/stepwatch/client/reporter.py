@@ -10,11 +10,14 @@ from contextvars import ContextVar
 from dataclasses import asdict, replace
 from typing import Any
 
-from stepwatch.client.context import Context
+from stepwatch.client.context.command import Context
+from stepwatch.client.delivery.sender import Sender
+from stepwatch.client.delivery.spool import Spool
 from stepwatch.client.diagnose.diagnoser import Diagnoser
 from stepwatch.client.ending import Ending, describe
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.client.measure.meter import Meter
+from stepwatch.client.measure.sync_wait import SyncWait
 from stepwatch.client.measure.utilization import UtilizationMeter
 from stepwatch.client.metrics import MetricFilter
 from stepwatch.client.monitor import Monitor
@@ -26,10 +29,7 @@ from stepwatch.client.records import (
     StepIdentity,
     TraceRecord,
 )
-from stepwatch.client.sender import Sender
-from stepwatch.client.spool import Spool
 from stepwatch.client.steps import StepBook
-from stepwatch.client.sync_wait import SyncWait
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.frames import remove_source
 from stepwatch.wire.out_of_memory import is_out_of_memory
@@ -178,7 +178,7 @@ class Reporter:
             self.sync_wait.close()
             self._monitor.release(self)
 
-    def forsake(self) -> None:
+    def release_after_fork(self) -> None:
         """Called in a forked child, on its copy of the parent's."""
         self.sender.spool.let_go()
         _inherited.append(self)

@@ -175,7 +175,7 @@ class Run:
         `gateway` is the listener's HOST:PORT. By default it is the `grpc` setting, else port 6064
         on the server's host. While the listener is away, events are dropped and the job goes on.
         """
-        from stepwatch.client.relay import Relay, stamp_at
+        from stepwatch.client.delivery.relay import Relay, stamp_at
 
         if (reporter := self._lookup()) is None:
             warn_once("closed", "debug_url was called after the run was closed")
@@ -250,7 +250,7 @@ class Run:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._reporter is not None:
-            self._reporter.forsake()
+            self._reporter.release_after_fork()
             self._reporter, self._parents = None, self._reporter
 
 

@@ -62,7 +62,9 @@ class Replayed(NamedTuple):
     """For each letter that could not be published, its id and why."""
 
 
-def bury(db: DuckDBPyConnection, refused: Sequence[tuple[Message, str]], now: datetime) -> None:
+def store_dead_letters(
+    db: DuckDBPyConnection, refused: Sequence[tuple[Message, str]], now: datetime
+) -> None:
     if not refused:
         return
     rows = [

@@ -7,13 +7,13 @@ import numpy as np
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer import parts
-from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.dead_letters import store_dead_letters
 from stepwatch.consumer.envelopes import measure_small, open_small, parse_all
 from stepwatch.consumer.flatten.batch import Rows, flatten
 from stepwatch.consumer.flatten.nested import BadPayloadsError, Ints
 from stepwatch.consumer.received import Received
 from stepwatch.consumer.weight import MOST_ITEMS, count_name_costs, weigh
-from stepwatch.consumer.write import write_rows
+from stepwatch.consumer.write.batch import write_rows
 from stepwatch.errors import BadInputError
 from stepwatch.topics.contract import Message
 from stepwatch.wire import envelope as wire
@@ -80,7 +80,7 @@ class _Batch:
             if row < count
             for message in self._parts.get(row, [self._messages[row]])
         ]
-        bury(self._db, refused, self._now)
+        store_dead_letters(self._db, refused, self._now)
         return count
 
     def _open(self, rows: Ints) -> tuple[Ints, int]:

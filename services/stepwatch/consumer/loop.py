@@ -12,10 +12,10 @@ from datetime import UTC, datetime, timedelta
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer import offsets, parts
-from stepwatch.consumer.dead_letters import bury
+from stepwatch.consumer.dead_letters import store_dead_letters
 from stepwatch.consumer.gaps import record_gaps
 from stepwatch.consumer.ingest import ingest
-from stepwatch.consumer.workers import mark_lost, note_progress
+from stepwatch.consumer.write.workers import mark_lost, note_progress
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store.database import Store, is_conflict
 from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
@@ -226,7 +226,7 @@ class Consumer:
         if self._extents and self._is_caught_up():
             as_of = datetime.now(UTC) - timedelta(seconds=time.monotonic() - self._extents_as_of)
             with self._writing() as db:
-                bury(db, parts.take_overdue(db, as_of), as_of)
+                store_dead_letters(db, parts.take_overdue(db, as_of), as_of)
                 since = self._listening_since if self._is_server else None
                 mark_lost(db, as_of - self._lost_after, since)
                 note_progress(db, as_of, self._listening_since)

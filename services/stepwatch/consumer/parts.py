@@ -7,7 +7,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.topics.contract import Message, Partition, Position
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
-PATIENCE = timedelta(hours=1)
+LONGEST_WAIT = timedelta(hours=1)
 
 _STAGED = """
     SELECT part_index FROM internal.parts
@@ -42,7 +42,7 @@ def discard(db: DuckDBPyConnection, part: Envelope) -> None:
 def take_overdue(db: DuckDBPyConnection, now: datetime) -> list[tuple[Message, str]]:
     """Give up on envelopes that have stopped arriving. Call it only when caught up."""
     refused = []
-    for *key, arrived in db.execute(_OVERDUE, [now - PATIENCE]).fetchall():
+    for *key, arrived in db.execute(_OVERDUE, [now - LONGEST_WAIT]).fetchall():
         reason = f"only {arrived} of the envelope's {key[2]} parts arrived"
         refused += [(message, reason) for message in _take_out(db, key)]
     return refused

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib import resources
 
-from stepwatch.client.http import GatewayPublisher
+from stepwatch.client.delivery.http import GatewayPublisher
 from stepwatch.importers.files import read_file
-from stepwatch.importers.placement import Labels
+from stepwatch.importers.traces.placement import Labels
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.phase import parse_phase
 

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from stepwatch.access.remote import RemoteAccess
 from stepwatch.demo import fleet
 from stepwatch.errors import UnavailableError
+from stepwatch.http.app import listen, local_url
 from stepwatch.server.gateway import run_everything
-from stepwatch.server.http import listen, local_url
 from stepwatch.server.process import start_logging
-from stepwatch.server.remote import RemoteAccess
 from stepwatch.settings import Settings, reveal
 from stepwatch.store.render import plain_rows
 from stepwatch.terminal import print_table, printable

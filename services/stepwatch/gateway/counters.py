@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from stepwatch.errors import BadInputError
 
 if TYPE_CHECKING:
-    from stepwatch.gateway.tfdbg.outbox import Outbox
+    from stepwatch.gateway.tfdbg.buffer import Buffer
 
 _REFUSALS = (BadInputError, HTTPException, RequestValidationError, ClientDisconnect)
 
@@ -51,20 +51,20 @@ def counting_route(registry: CollectorRegistry) -> type[APIRoute]:
 
 
 class BufferCollector(Collector):
-    def __init__(self, outbox: "Outbox", limit_bytes: int) -> None:
-        self._outbox = outbox
+    def __init__(self, buffer: "Buffer", limit_bytes: int) -> None:
+        self._buffer = buffer
         self._limit_bytes = limit_bytes
 
     def collect(self) -> Iterator[Metric]:
-        outbox, limit = self._outbox, self._limit_bytes
+        buffer, limit = self._buffer, self._limit_bytes
         yield GaugeMetricFamily(
             "stepwatch_tfdbg_buffer_bytes",
             "Debugger data held in memory.",
-            limit - outbox.budget.free_bytes,
+            limit - buffer.budget.free_bytes,
         )
         yield GaugeMetricFamily(
             "stepwatch_tfdbg_buffer_limit_bytes", "The most that may be held.", limit
         )
         yield CounterMetricFamily(
-            "stepwatch_tfdbg_dropped_events", "Debugger events dropped.", outbox.dropped
+            "stepwatch_tfdbg_dropped_events", "Debugger events dropped.", buffer.dropped
         )

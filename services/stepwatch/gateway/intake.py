@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 
 from stepwatch.errors import BadInputError
 from stepwatch.gateway.backlog import Backlog, Lane
-from stepwatch.gateway.bodies import check_nesting
 from stepwatch.gateway.counters import counting_route
+from stepwatch.http.bodies import check_nesting
 from stepwatch.importers.content import as_text
 from stepwatch.importers.operations import read_operations
 from stepwatch.settings import Settings

@@ -10,14 +10,14 @@ from pathlib import Path
 from stepwatch.importers.content import as_exported_text, open_content
 from stepwatch.importers.errors import UnknownFormatError
 from stepwatch.importers.json_records import first_names
-from stepwatch.importers.memory_snapshot import read_snapshot
 from stepwatch.importers.operations import read_operations
-from stepwatch.importers.placement import Labels, Placement, number_in_name
-from stepwatch.importers.plain_pickle import is_pickle
-from stepwatch.importers.step_stats import parse_step_stats
-from stepwatch.importers.step_tables import read_steps
-from stepwatch.importers.table import Table, read_csv_table, read_json_table
-from stepwatch.importers.traces import read_traces, stats_trace
+from stepwatch.importers.snapshots.memory_snapshot import read_snapshot
+from stepwatch.importers.snapshots.plain_pickle import is_pickle
+from stepwatch.importers.tables.cells import Table, read_csv_table, read_json_table
+from stepwatch.importers.tables.steps import read_steps
+from stepwatch.importers.traces.formats import read_traces, stats_trace
+from stepwatch.importers.traces.placement import Labels, Placement, number_in_name
+from stepwatch.importers.traces.step_stats import parse_step_stats
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS, Topic
 from stepwatch.wire.v1.payload_pb2 import Payload

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.chrome_json import is_chrome_trace
 from stepwatch.importers.content import open_content
 from stepwatch.importers.errors import NoStepsError, UnknownFormatError, ViewerTraceError
 from stepwatch.importers.files import Piece, read_file
-from stepwatch.importers.placement import (
+from stepwatch.importers.traces.chrome_json import is_chrome_trace
+from stepwatch.importers.traces.placement import (
     Labels,
     folder_of,
     is_named_as_events,

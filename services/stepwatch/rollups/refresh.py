@@ -12,9 +12,9 @@ from itertools import chain
 from duckdb import DuckDBPyConnection
 
 from stepwatch.rollups import latency, memory, operations, ops, windows
-from stepwatch.rollups.glances import refresh_glances
 from stepwatch.rollups.metrics import refresh_metrics
-from stepwatch.store.archive import TABLES, thaw
+from stepwatch.rollups.run_summaries import refresh_run_summaries
+from stepwatch.store.archive.catalog import TABLES, unarchive
 from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
@@ -99,7 +99,7 @@ def _slices(minutes: list[_Minute]) -> Iterator[windows.Bounds]:
 def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
     db.execute(_CLAIM, bounds)
     db.execute(_CLEAR, bounds)
-    thaw(db, _TABLES, _REACHED)
+    unarchive(db, _TABLES, _REACHED)
 
     def clear_windows(table: str, keys: str, filled: str, changed: str) -> None:
         names = {"table": table, "keys": keys, "filled": filled, "changed": changed}
@@ -117,7 +117,7 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
 
     clear_windows("rollup_jobs", windows.JOB, "has_steps", "has_steps OR has_memory")
     latency.insert_jobs(db, bounds, with_waits)
-    refresh_glances(db, bounds)
+    refresh_run_summaries(db, bounds)
 
     for rollup, flag in ((ops, "has_traces"), (operations, "has_operations")):
         if db.execute(f"FROM stale WHERE {flag} LIMIT 1").fetchall():

@@ -1,1 +1,1 @@
-"""The parts, wired together into processes."""
+"""Starts the processes, and schedules their jobs."""

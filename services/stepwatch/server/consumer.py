@@ -12,24 +12,24 @@ from datetime import UTC, datetime
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
 from stepwatch.gateway.intake import intake_routes
-from stepwatch.gateway.tokens import Tokens
-from stepwatch.server.http import local_url, make_app, serving
-from stepwatch.server.progress import progress_routes
-from stepwatch.server.replaying import replay_routes
+from stepwatch.http.app import local_url, make_app, serving
+from stepwatch.http.metrics import make_registry, metrics_routes
+from stepwatch.http.tokens import Tokens
+from stepwatch.queries.guard import Limits
 from stepwatch.server.schedule import Schedule
-from stepwatch.server.scraping import make_registry, metrics_routes
-from stepwatch.server.upkeep import upkeep_routes
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 from stepwatch.store.folder import FolderLock
-from stepwatch.store.guard import Limits
 from stepwatch.topics.transport import Transport
-from stepwatch.web.alerts import alert_routes
+from stepwatch.web.api.alerts import alert_routes
+from stepwatch.web.api.metrics import StatusCollector
+from stepwatch.web.api.progress import progress_routes
+from stepwatch.web.api.query import query_routes
+from stepwatch.web.api.replay import replay_routes
+from stepwatch.web.api.status import Ingest, Running, Status, collect_status, status_routes
+from stepwatch.web.api.upkeep import upkeep_routes
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
-from stepwatch.web.metrics import StatusCollector
-from stepwatch.web.query import query_routes
-from stepwatch.web.status import Ingest, Running, Status, collect_status, status_routes
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from contextlib import closing
 from stepwatch.gateway.counters import BufferCollector
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.gateway.readiness import WatchedPublisher
-from stepwatch.server.http import listen, local_url, make_app, serving
-from stepwatch.server.scraping import make_registry, metrics_routes
+from stepwatch.http.app import listen, local_url, make_app, serving
+from stepwatch.http.metrics import make_registry, metrics_routes
 from stepwatch.server.supervisor import supervise
 from stepwatch.settings import Settings
 from stepwatch.topics.contract import Publisher
@@ -35,10 +35,10 @@ def run_gateway(settings: Settings, stop: threading.Event) -> None:
         listening(settings, publisher) as tfdbg,
     ):
         registry = make_registry()
-        registry.register(BufferCollector(tfdbg.outbox, settings.debug_buffer_mb << 20))
+        registry.register(BufferCollector(tfdbg.buffer, settings.debug_buffer_mb << 20))
         routers = [intake_routes(publisher, registry, settings), metrics_routes(registry)]
         app = make_app(
-            settings, routers, lambda: publisher.problem or tfdbg.outbox.problem, lone_gateway=True
+            settings, routers, lambda: publisher.problem or tfdbg.buffer.problem, lone_gateway=True
         )
         with serving(app, listener):
             log.info("gateway listening on %s, and for tfdbg on %s", local_url(listener), tfdbg.url)

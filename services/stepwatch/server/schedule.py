@@ -18,9 +18,9 @@ from stepwatch.consumer.dead_letters import evict
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.settings import Settings, http_url, split_address
+from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.database import Store, first_line
-from stepwatch.store.retention import Ages, Retention
-from stepwatch.web.status import Task
+from stepwatch.web.api.status import Task
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The DuckDB file: who holds it, its migrations, and users' SQL."""
+"""The DuckDB file: who holds it, its migrations, and its archive."""

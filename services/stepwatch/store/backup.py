@@ -13,14 +13,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from stepwatch.errors import BadInputError, explain_os_errors
-from stepwatch.store import archive
-from stepwatch.store.archive_writer import sync
+from stepwatch.store.archive import catalog
+from stepwatch.store.archive.writer import sync
 from stepwatch.store.database import FILE_NAME, Store, staging
 
 TAR = "application/x-tar"
 _CHECKSUMS = "checksums.json"
 _CHUNK_BYTES = 1 << 20
-_ARCHIVED = re.compile(rf"{archive.FOLDER_NAME}/[a-z_]+/day=[0-9-]+/[0-9a-f]+\.parquet")
+_ARCHIVED = re.compile(rf"{catalog.FOLDER_NAME}/[a-z_]+/day=[0-9-]+/[0-9a-f]+\.parquet")
 
 _HOLD_TOPICS = (
     "INSERT INTO internal.backup_offsets BY NAME SELECT ? AS taken_at, * FROM internal.offsets"
@@ -55,15 +55,15 @@ def _take_snapshot(store: Store, copy: Path) -> dict[str, Path]:
     alias = f"backup_{uuid.uuid4().hex}"
     with store.cursor() as db:
         [(database,)] = db.execute("SELECT current_database()").fetchall()
-        db.execute(f"ATTACH {archive.quote(copy)} AS {alias}")
+        db.execute(f"ATTACH {catalog.quote(copy)} AS {alias}")
         try:
             db.execute(f'COPY FROM DATABASE "{database}" TO {alias}')
             paths = db.execute(f"SELECT path FROM {alias}.internal.archive_files").fetchall()
             db.execute(f"CHECKPOINT {alias}")
         finally:
             db.execute(f"DETACH {alias}")
-        folder = archive.find_folder(db)
-    return {FILE_NAME: copy} | {f"{archive.FOLDER_NAME}/{path}": folder / path for (path,) in paths}
+        folder = catalog.find_folder(db)
+    return {FILE_NAME: copy} | {f"{catalog.FOLDER_NAME}/{path}": folder / path for (path,) in paths}
 
 
 def _header(name: str, size: int) -> bytes:

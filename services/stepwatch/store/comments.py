@@ -9,7 +9,7 @@ from importlib import resources
 
 from duckdb import DuckDBPyConnection
 
-from stepwatch.store.archive import quote
+from stepwatch.store.archive.catalog import quote
 
 _CURRENT = """
     SELECT 'TABLE', table_name, NULL, comment FROM duckdb_tables()

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.store import archive
+from stepwatch.store.archive import catalog
 from stepwatch.store.comments import apply_comments
 from stepwatch.store.heap import release_free_pages
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
@@ -109,13 +109,13 @@ class Store:
             try:
                 migrate(db, migrations)
                 apply_comments(db)
-                archive.open_views(db, self._forget_missing)
+                catalog.open_views(db, self._forget_missing)
                 # A scan is checked both by its pattern and by the files that this matches.
-                archived = str(archive.find_folder(db))
+                archived = str(catalog.find_folder(db))
                 folders = (archived, glob.escape(archived), (self.folder / _STAGING).resolve())
                 db.execute(
                     _LOCK_DOWN.format(
-                        folders=", ".join(map(archive.quote, folders)),
+                        folders=", ".join(map(catalog.quote, folders)),
                         most_threads=max(self._memory_mb // _THREAD_MB, 1),
                     )
                 )

@@ -161,7 +161,7 @@ def test_script_that_fails_after_training_fails_the_run(supervised, finish, stor
 def test_what_a_killed_job_spooled_is_sent(supervised, finish, stored, write):
     program = """
         import os, stepwatch
-        from stepwatch.client.shipper import Shipper
+        from stepwatch.client.delivery.shipper import Shipper
         Shipper._attempt_when_due = lambda self: __import__("time").sleep(1)
         run = stepwatch.init()
         for _ in run.iterate(range(50)):

@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import AlertSettings, Receiver
 from stepwatch.alerts.notify.cancel import cancel_silenced, cancel_unopened
-from stepwatch.alerts.notify.courier import Courier, Outcome
+from stepwatch.alerts.notify.delivery import Delivery, Outcome
 from stepwatch.alerts.notify.groups import queue_due
 from stepwatch.alerts.notify.messages import Message, read_messages, save_messages
 from stepwatch.alerts.notify.senders import find_fault, receiver_name
@@ -42,7 +42,7 @@ _DUE = """
 
 # A send may outlast its pass. Calling that a failure would repeat every message to a receiver that
 # is merely slow, so a later pass collects the outcome.
-_couriers: WeakKeyDictionary[Store, dict[str, Courier]] = WeakKeyDictionary()
+_deliveries: WeakKeyDictionary[Store, dict[str, Delivery]] = WeakKeyDictionary()
 
 
 def check_receivers(receivers: Sequence[Receiver]) -> None:
@@ -59,24 +59,24 @@ def notify(store: Store, settings: AlertSettings, now: datetime, public_url: str
     message again, with the same id.
     """
     receivers = {receiver_name(receiver): receiver for receiver in settings.notify}
-    couriers = _couriers.setdefault(store, {})
-    _record(store, couriers, now)
+    deliveries = _deliveries.setdefault(store, {})
+    _record(store, deliveries, now)
     with store.transaction() as db:
         if receivers:
             silences = [Scope(*row) for row in db.execute(IN_FORCE, {"now": now}).fetchall()]
-            cancel_silenced(db, silences, sending_to=couriers)
+            cancel_silenced(db, silences, sending_to=deliveries)
             queue_due(db, settings, silences, now, public_url)
         due = _find_due(db, now)
     batches = defaultdict(list)
     for message in due:
-        if message.receiver in receivers and message.receiver not in couriers:
+        if message.receiver in receivers and message.receiver not in deliveries:
             batches[message.receiver].append(message)
     for name, batch in batches.items():
-        couriers[name] = Courier(receivers[name], batch, now)
+        deliveries[name] = Delivery(receivers[name], batch, now)
     deadline = time.monotonic() + _WAIT_SECONDS
     for name in batches:
-        couriers[name].wait(deadline - time.monotonic())
-    _record(store, couriers, now)
+        deliveries[name].wait(deadline - time.monotonic())
+    _record(store, deliveries, now)
 
 
 def _find_due(db: DuckDBPyConnection, now: datetime) -> list[Message]:
@@ -97,16 +97,16 @@ def _give_up(db: DuckDBPyConnection, now: datetime) -> None:
         log.error("gave up on notifications to %s after a day: %d lost", names, len(expired))
 
 
-def _record(store: Store, couriers: dict[str, Courier], now: datetime) -> None:
+def _record(store: Store, deliveries: dict[str, Delivery], now: datetime) -> None:
     finished: dict[str, list[Outcome]] = {}
-    for name, courier in couriers.items():
-        if (outcomes := courier.outcomes(now)) is not None:
+    for name, delivery in deliveries.items():
+        if (outcomes := delivery.outcomes(now)) is not None:
             finished[name] = outcomes
     if not finished:
         return
     with store.transaction() as db:
         save_messages(db, [m.attempted(error, now) for o in finished.values() for m, error in o])
     for name, outcomes in finished.items():
-        del couriers[name]
+        del deliveries[name]
         for error in {error for m, error in outcomes if error and error != m.last_error}:
             log.warning("cannot notify %s, and will try again: %s", name, error)

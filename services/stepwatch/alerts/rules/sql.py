@@ -9,8 +9,8 @@ import duckdb
 from stepwatch.alert_settings import Rules, SqlRule
 from stepwatch.alerts.contract import Context, Finding, Key, Rule, State
 from stepwatch.errors import BadInputError
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.store.database import Store
-from stepwatch.store.guard import Limits, run_query
 
 _LIMITS = Limits(seconds=10, rows=10_000)
 # A backtest runs the query at twenty moments of each run.

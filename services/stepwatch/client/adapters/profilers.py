@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwatch.client.adapters.profiler_hooks import TorchWatch, call_before
-from stepwatch.client.destination import importing
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.warn import warn_once
 from stepwatch.wire.v1.payload_pb2 import Trace
 
 if TYPE_CHECKING:
-    from stepwatch.importers.profile import ProfiledStep
+    from stepwatch.importers.traces.profile import ProfiledStep
 
 
 _JOB_IS_PROFILING = "the job's own profiler is running"
@@ -117,7 +117,7 @@ class _TorchProfiler(Profiler):
 
     def _parse(self, content: bytes) -> Iterable["ProfiledStep"]:
         with importing:
-            from stepwatch.importers.kineto import read_kineto
+            from stepwatch.importers.traces.kineto import read_kineto
         return read_kineto(io.BytesIO(content))
 
 
@@ -167,7 +167,7 @@ class _TensorFlowProfiler(Profiler):
 
     def _parse(self, content: bytes) -> Iterable["ProfiledStep"]:
         with importing:
-            from stepwatch.importers.xplane import read_xplane
+            from stepwatch.importers.traces.xplane import read_xplane
         return read_xplane(content)
 
 

@@ -3,8 +3,8 @@
 import time
 from collections import Counter, defaultdict
 
+from stepwatch.client.delivery.spool import Losses, Spool
 from stepwatch.client.delivery.spool_files import DROPS
-from stepwatch.client.spool import Losses, Spool
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Payload

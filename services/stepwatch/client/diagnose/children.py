@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from stepwatch.client.destination import importing
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.diagnose.boundaries import Boundaries
 from stepwatch.client.diagnose.sites import Site
 from stepwatch.client.diagnose.trigger import Rise

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwatch.client.measure.accelerators.frameworks import get_allocator_name, get_imported
 from stepwatch.client.measure.accelerators.graph_capture import find_exchange_mode, relaxed_capture
-from stepwatch.importers.segments import Line, sum_segments
+from stepwatch.importers.snapshots.segments import Line, sum_segments
 from stepwatch.wire.frames import Stack
 
 # Functions of torch._C, which PyTorch's Python layer looks up at each call.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from stepwatch.client.destination import importing
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.diagnose.boundaries import Boundaries
 from stepwatch.client.diagnose.children import Children
 from stepwatch.client.diagnose.sites import Site, write_site

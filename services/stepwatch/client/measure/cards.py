@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from stepwatch.client.ancestors import read_first_variables
-from stepwatch.client.destination import importing
+from stepwatch.client.context.ancestors import read_first_variables
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.measure.accelerators.frameworks import get_imported
 from stepwatch.client.measure.children import list_descendants
 

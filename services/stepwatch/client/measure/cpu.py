@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.client.destination import importing
+from stepwatch.client.delivery.destination import importing
 from stepwatch.client.measure.children import list_descendants
 from stepwatch.client.measure.counters import read_file
 

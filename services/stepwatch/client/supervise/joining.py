@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.client.adapters import automatic
-from stepwatch.client.context import describe_command, find_git_commit
+from stepwatch.client.context.command import describe_command, find_git_commit
 from stepwatch.client.ending import describe
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.client.measure.host import HostGauge

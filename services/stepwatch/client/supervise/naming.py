@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from stepwatch import config
-from stepwatch.client.ancestors import find_spawned
+from stepwatch.client.context.ancestors import find_spawned
 from stepwatch.client.launcher import find_run
 from stepwatch.client.supervise.startup import folder
 from stepwatch.client.supervise.startup.programs import LAUNCHER, find_role, find_script

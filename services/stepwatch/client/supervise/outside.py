@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepwatch.client.context import Context
+from stepwatch.client.context.command import Context
+from stepwatch.client.delivery.sender import Record
 from stepwatch.client.measure.tree import TreeMeter
 from stepwatch.client.measure.utilization import UtilizationMeter
 from stepwatch.client.options import Options
 from stepwatch.client.records import SampleRecord
-from stepwatch.client.sender import Record
 from stepwatch.client.steps import StepBook
 from stepwatch.client.supervise.exits import Exit
 from stepwatch.client.supervise.registry import Entry, Membership, identify

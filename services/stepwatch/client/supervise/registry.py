@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from stepwatch.client.destination import Destination
+from stepwatch.client.delivery.destination import Destination
 from stepwatch.client.options import Options, as_name
 from stepwatch.client.supervise.startup.folder import write_note
 from stepwatch.wire.envelope import Origin

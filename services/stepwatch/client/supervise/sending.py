@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
+from stepwatch.client.delivery.destination import Destination
 from stepwatch.client.delivery.drops import spool_drops
-from stepwatch.client.destination import Destination
-from stepwatch.client.shipper import Shipper
-from stepwatch.client.spool import Spool
+from stepwatch.client.delivery.shipper import Shipper
+from stepwatch.client.delivery.spool import Spool
 from stepwatch.client.warn import warn_once
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS

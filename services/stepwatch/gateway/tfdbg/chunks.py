@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from stepwatch.errors import BadInputError
 
-PATIENCE_SECONDS = 60
+RETRY_SECONDS = 60
 _MOST_OPEN = 256
 # Python's own cost for keeping one small thing.
 OVERHEAD_BYTES = 1024
@@ -18,7 +18,7 @@ Chunk = TypeVar("Chunk")
 
 
 class Budget:
-    """The bytes that all streams and the outbox hold between them."""
+    """The bytes that all streams and the buffer hold between them."""
 
     def __init__(self, most_bytes: int) -> None:
         self.free_bytes = most_bytes

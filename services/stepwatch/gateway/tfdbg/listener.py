@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.gateway.tfdbg import chunks
-from stepwatch.gateway.tfdbg.door import Door
+from stepwatch.gateway.tfdbg.allowlist import Allowlist
+from stepwatch.gateway.tfdbg.buffer import Buffer
 from stepwatch.gateway.tfdbg.gates import Gates
 from stepwatch.gateway.tfdbg.naming import Namer, Names, peer_host
 from stepwatch.gateway.tfdbg.orphans import Orphans
-from stepwatch.gateway.tfdbg.outbox import Outbox
 from stepwatch.gateway.tfdbg.sources import read_source_files, read_traceback
 from stepwatch.gateway.tfdbg.stream import Shared, Stream, stamped_place
 from stepwatch.settings import Settings
@@ -44,11 +44,11 @@ _OPTIONS = [
 class Listener:
     def __init__(self, settings: Settings, publisher: Publisher) -> None:
         self._keep_text = settings.debug_source_text
-        self._door = Door(settings)
+        self._allowlist = Allowlist(settings)
         budget, namer = chunks.Budget(settings.debug_buffer_mb << 20), Namer()
-        self.outbox = Outbox(publisher, budget)
+        self.buffer = Buffer(publisher, budget)
         gates = Gates(settings.debug_watches, settings.debug_hold_seconds)
-        self._shared = Shared(self.outbox, namer, Orphans(namer, budget), gates)
+        self._shared = Shared(self.buffer, namer, Orphans(namer, budget), gates)
         self._streams: set[Stream] = set()
         self.url = ""
 
@@ -86,7 +86,7 @@ class Listener:
         ]
 
     async def _send_events(self, _: object, call: Any) -> None:
-        await self._door.admit(call)
+        await self._allowlist.admit(call)
         stream = Stream(self._shared, peer_host(call.peer()))
         self._streams.add(stream)
         try:
@@ -113,7 +113,7 @@ class Listener:
         return await self._take(call, DebuggedSourceFiles, read_source_files)
 
     async def _take(self, call: Any, kind: Any, read: Callable[[Any, bool], Debug]) -> bytes:
-        await self._door.admit(call)
+        await self._allowlist.admit(call)
         peer, data = call.peer(), await _read_only_message(call)
         try:
             message = kind.FromString(data)
@@ -125,11 +125,11 @@ class Listener:
             self._shared.store(origin, rows)
         except (DecodeError, BadInputError):
             origin = self._shared.namer.name(peer_host(peer), Names())
-            self.outbox.drop(origin, f"a {kind.__name__} that does not parse")
+            self.buffer.drop(origin, f"a {kind.__name__} that does not parse")
         return b""
 
     async def _control(self, _: object, call: Any) -> Any:
-        await self._door.admit_control(call)
+        await self._allowlist.admit_control(call)
         data = await _read_only_message(call)
         try:
             return self._shared.gates.control(WatchRequest.FromString(data)).SerializeToString()
@@ -141,7 +141,7 @@ class Listener:
             await asyncio.sleep(_TIDY_SECONDS)
             self._shared.orphans.expire()
             for stream in self._streams:
-                stream.give_up_on_chunks(chunks.PATIENCE_SECONDS)
+                stream.give_up_on_chunks(chunks.RETRY_SECONDS)
 
 
 async def _read_only_message(call: Any) -> Any:
@@ -166,4 +166,4 @@ def listening(settings: Settings, publisher: Publisher) -> Iterator[Listener]:
             stop()
             thread.join()
     finally:
-        listener.outbox.close(_DRAIN_SECONDS)
+        listener.buffer.close(_DRAIN_SECONDS)

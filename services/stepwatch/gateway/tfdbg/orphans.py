@@ -10,7 +10,7 @@ from stepwatch.gateway.tfdbg.naming import Namer, Names, peer_host
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.debug_pb2 import Debug
 
-_PATIENCE_SECONDS = 60
+_RETRY_SECONDS = 60
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Orphans:
         return self._forget(fitting[0][0]).rows
 
     def expire(self) -> None:
-        cutoff = time.monotonic() - _PATIENCE_SECONDS
+        cutoff = time.monotonic() - _RETRY_SECONDS
         for peer in [peer for peer, orphan in self._by_peer.items() if orphan.came_at < cutoff]:
             self._forget(peer)
 

@@ -14,6 +14,7 @@ from functools import partial
 from google.protobuf.message import DecodeError
 
 from stepwatch.errors import BadInputError
+from stepwatch.gateway.tfdbg.buffer import Buffer
 from stepwatch.gateway.tfdbg.chunks import Assembly
 from stepwatch.gateway.tfdbg.gates import (
     PATH_PROBLEM,
@@ -27,7 +28,6 @@ from stepwatch.gateway.tfdbg.gates import (
 from stepwatch.gateway.tfdbg.graphs import Graph, read_graph
 from stepwatch.gateway.tfdbg.naming import RAW_OP_PREFIX, Core, Namer, Names, read_core, read_path
 from stepwatch.gateway.tfdbg.orphans import Orphans
-from stepwatch.gateway.tfdbg.outbox import Outbox
 from stepwatch.gateway.tfdbg.values import Place, Sighting, Value, add_row, read_metadata, split_key
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.phase import NAMES
@@ -43,13 +43,13 @@ _MOST_RAW_NAMES = 1024
 
 @dataclass(frozen=True)
 class Shared:
-    outbox: Outbox
+    buffer: Buffer
     namer: Namer
     orphans: Orphans
     gates: Gates
 
     def store(self, origin: Origin, rows: Debug) -> None:
-        self.outbox.offer(origin, lambda debug: debug.MergeFrom(rows), rows.ByteSize())
+        self.buffer.offer(origin, lambda debug: debug.MergeFrom(rows), rows.ByteSize())
 
 
 def stamped_place(stamp: Stamp) -> Place:
@@ -69,8 +69,8 @@ class Stream:
     def __init__(self, shared: Shared, host: str) -> None:
         self._shared = shared
         self._host = host
-        self._values: Assembly[Sighting, TensorProto] = Assembly(shared.outbox.budget)
-        self._graph_chunks: Assembly[str, bytes] = Assembly(shared.outbox.budget)
+        self._values: Assembly[Sighting, TensorProto] = Assembly(shared.buffer.budget)
+        self._graph_chunks: Assembly[str, bytes] = Assembly(shared.buffer.budget)
         # Graphs come before the metadata that says whose they are.
         self._graphs: list[tuple[Graph, int]] = []
         self._early_drops: Counter[str] = Counter()
@@ -165,15 +165,15 @@ class Stream:
 
     def _settle(self, origin: Origin) -> None:
         """Store what came before the origin was known."""
-        outbox = self._shared.outbox
+        buffer = self._shared.buffer
         nodes = {node.node for graph, _ in self._graphs for node in graph.nodes.graph_nodes}
         for graph, size in self._graphs:
-            outbox.budget.give(size)
+            buffer.budget.give(size)
             self._shared.store(origin, graph.nodes)
         if nodes and (tracebacks := self._shared.orphans.adopt(self._host, nodes)):
             self._shared.store(origin, tracebacks)
         for reason, count in self._early_drops.items():
-            outbox.drop(origin, reason, count)
+            buffer.drop(origin, reason, count)
         self._graphs, self._early_drops = [], Counter()
 
     async def _on_graph(self, data: bytes) -> EventReply | None:
@@ -197,7 +197,7 @@ class Stream:
         try:
             self._graphs.append((await asyncio.to_thread(read_graph, device, content), size))
         except BaseException:
-            self._shared.outbox.budget.give(size)
+            self._shared.buffer.budget.give(size)
             raise
 
     async def _on_value(self, event: Event, sent: Summary.Value, size: int) -> EventReply | None:
@@ -243,17 +243,17 @@ class Stream:
         return self._raw_places[path]
 
     def _record(self, value: Value) -> None:
-        outbox, origin = self._shared.outbox, value.about.place.origin
+        buffer, origin = self._shared.buffer, value.about.place.origin
         if value.problem is None:
-            outbox.add(origin, partial(add_row, value), value.size)
+            buffer.add(origin, partial(add_row, value), value.size)
             return
-        outbox.drop(origin, f"a tensor that {value.problem}")
+        buffer.drop(origin, f"a tensor that {value.problem}")
         if value.about.header is not None:
-            outbox.offer(origin, partial(add_row, value), 0)
+            buffer.offer(origin, partial(add_row, value), 0)
 
     def _drop(self, reason: str) -> None:
         place = self._place or next(iter(self._raw_places.values()), None)
         if place is None:
             self._early_drops[reason] += 1
         else:
-            self._shared.outbox.drop(place.origin, reason)
+            self._shared.buffer.drop(place.origin, reason)

@@ -1,4 +1,4 @@
-"""One watched value, as it comes off a stream and until the outbox makes a row of it."""
+"""One watched value, as it comes off a stream and until the buffer makes a row of it."""
 
 import json
 from functools import lru_cache

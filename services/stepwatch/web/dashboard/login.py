@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import RedirectResponse
 
-from stepwatch.gateway.tokens import COOKIE, SESSION_SECONDS, Role
+from stepwatch.http.tokens import COOKIE, SESSION_SECONDS, Role
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages
 

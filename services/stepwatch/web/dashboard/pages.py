@@ -10,12 +10,12 @@ import jinja2
 import pyarrow as pa
 from fastapi.responses import HTMLResponse
 
-from stepwatch.gateway.tokens import Tokens
+from stepwatch.http.tokens import Tokens
+from stepwatch.queries.guard import Limits, run_query
 from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
-from stepwatch.store.guard import Limits, run_query
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
-from stepwatch.web.status import Ingest
+from stepwatch.web.api.status import Ingest
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {

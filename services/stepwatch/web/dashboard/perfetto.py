@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from stepwatch.errors import BadInputError
-from stepwatch.store.stream import Stream
+from stepwatch.queries.stream import Stream
 from stepwatch.web.dashboard.pages import Pages
 
 _Row = dict[str, Any]

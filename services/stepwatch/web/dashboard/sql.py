@@ -14,13 +14,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.store.guard import run_query
+from stepwatch.queries.guard import run_query
+from stepwatch.queries.stream import Stream
 from stepwatch.store.render import plain_rows, write_csv
-from stepwatch.store.stream import Stream
+from stepwatch.web.api.streaming import ClosingResponse
 from stepwatch.web.cookbook import read_cookbook
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
-from stepwatch.web.streaming import ClosingResponse
 
 MOST_ROWS = 500
 MOST_CELLS = 20_000

@@ -1,0 +1,130 @@
+"""A data folder that no server holds, opened for the length of one command."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.backtest import backtest
+from stepwatch.alerts.silences import Silence, save_silence
+from stepwatch.consumer.dead_letters import Replayed, reasons_at, replay
+from stepwatch.consumer.loop import Consumer
+from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.queries.guard import Limits, Result, run_query
+from stepwatch.queries.stream import Stream
+from stepwatch.server.schedule import Schedule
+from stepwatch.settings import Settings
+from stepwatch.store.backup import stream_backup
+from stepwatch.store.database import FILE_NAME, Store
+from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.transport import Transport
+from stepwatch.web.api.status import Status, collect_status
+from stepwatch.wire.params import as_sent
+
+
+class LocalAccess:
+    """The caller holds the folder's lock. Only `drain` ever reads Kafka, or notifies anyone."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._transport = Transport.of(settings)
+        self._limits = Limits(settings.query_seconds, settings.query_rows)
+        self._opened = ExitStack()
+        self._drained = False
+
+    @cached_property
+    def _store(self) -> Store:
+        store = Store(self._settings.data, self._settings.store_memory_mb)
+        return self._opened.enter_context(closing(store))
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._store, self._settings)
+
+    def publisher(self) -> Publisher:
+        return self._transport.publisher()
+
+    def query(self, sql: str, params: Mapping[str, Any]) -> Result:
+        self._freshen()
+        return run_query(self._store, sql, as_sent(params), self._limits)
+
+    @contextmanager
+    def stream(self, sql: str, params: Mapping[str, Any]) -> Iterator[pa.RecordBatchReader]:
+        self._freshen()
+        with closing(Stream(self._store, sql, as_sent(params), self._limits)) as stream:
+            yield pa.RecordBatchReader.from_batches(stream.schema, stream)
+
+    def wait(self, positions: Sequence[Position]) -> list[str]:
+        if self._settings.kafka is not None:
+            raise UnavailableError(
+                f"Kafka has the data, but no consumer holds {self._settings.data} to store it: "
+                "run `stepwatch consumer`, name one with --url, or pass --no-wait"
+            )
+        self._catch_up()
+        return reasons_at(self._store, positions)
+
+    def drain(self) -> None:
+        self._catch_up()
+        self._schedule.notify_now()
+        self._schedule.retain_now()
+
+    def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
+        self._freshen()
+        return Result(backtest(self._store, rules or self._settings.alerts, job, rule), False)
+
+    def save_silence(self, silence: Silence) -> None:
+        save_silence(self._store, silence)
+
+    def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
+        self._freshen()
+        return self._schedule.retain_now(detail_days, steps_days)
+
+    def delete_run(self, job: str, run: str) -> None:
+        self._freshen()
+        self._schedule.delete_run(job, run)
+
+    def replay(self, ids: Sequence[str] | None) -> Replayed:
+        self._freshen()
+        with closing(self.publisher()) as publisher:
+            return replay(self._store, publisher, ids)
+
+    def backup(self) -> Generator[bytes, None, None]:
+        if not (self._settings.data / FILE_NAME).exists():
+            raise BadInputError(f"there is no store in {self._settings.data} to back up")
+        self._freshen()
+        return stream_backup(self._store)
+
+    def status(self) -> Status:
+        now = datetime.now(UTC)
+        if not (self._settings.data / FILE_NAME).exists():
+            return Status(now, None, None, f"there is no store in {self._settings.data}")
+        return collect_status(self._store, None, self._settings.metrics_jobs, now)
+
+    def refresh(self) -> None:
+        """Open the store, and store what waits in the embedded topics now.
+
+        Call it from one thread at a time. Once it has returned, several may query at once.
+        """
+        if self._settings.kafka is None:
+            self._catch_up()
+        else:
+            _ = self._store
+
+    def _freshen(self) -> None:
+        if not self._drained:
+            self.refresh()
+
+    def _catch_up(self) -> None:
+        with closing(self._transport.reader()) as reader:
+            settings = self._settings
+            Consumer(reader, self._store, settings.lost_seconds, settings.debug_source_text).drain()
+        self._schedule.run_now()
+        self._schedule.save_alerts()
+        self._drained = True
+
+    def close(self) -> None:
+        self._opened.close()

@@ -1,0 +1,64 @@
+"""The `show` command."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Typer
+
+from stepwatch.cli.options import Data, Format, Output, Url
+from stepwatch.cli.output import print_rows, say
+from stepwatch.cli.reports import (
+    By,
+    Grouped,
+    Job,
+    Top,
+    as_plain,
+    print_tables,
+    querying,
+)
+from stepwatch.terminal import print_table
+
+if TYPE_CHECKING:
+    pass
+
+
+commands = Typer()
+
+
+@commands.command()
+def show(
+    run: Annotated[str, Argument(help="RUN or JOB/RUN.")],
+    job: Job = None,
+    top: Top = 10,
+    by: Grouped = By.NODE,
+    style: Output = Format.TABLE,
+    data: Data = None,
+    url: Url = None,
+) -> None:
+    """Describe a run: its workers, speed, latest metrics, memory, costliest ops and alerts."""
+    from stepwatch.reports.costs import Grouping
+    from stepwatch.reports.layout import runs_table, summary_tables
+    from stepwatch.reports.runs import find_run
+    from stepwatch.reports.summary import summarize
+
+    with querying(data, url) as query:
+        summary = summarize(query, find_run(query, run, job), top=top, points=30, by=Grouping(by))
+    if style is Format.JSON:
+        print(json.dumps(as_plain(summary)))
+    elif style is Format.CSV:
+        print_rows(["section", "row", "field", "value"], list(_cells(as_plain(summary))), style)
+    else:
+        heading, tables = runs_table([summary.run]), summary_tables(summary)
+        print_table(heading.headings, heading.rows)
+        print_tables(tables)
+        if not tables:
+            say("The run has no steps, memory, operations or alerts.")
+
+
+def _cells(sections: dict[str, Any]) -> Iterator[list[Any]]:
+    """Tables of different shapes as one, with a row for each value."""
+    for section, content in sections.items():
+        for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+            values = record if isinstance(record, dict) else {section: record}
+            yield from ([section, number, field, value] for field, value in values.items())

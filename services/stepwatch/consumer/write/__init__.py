@@ -1,0 +1,1 @@
+"""Flattened rows into the store, inside the caller's transaction."""

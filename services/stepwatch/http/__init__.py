@@ -1,0 +1,1 @@
+"""What every HTTP service shares: the app, its middleware, tokens and limits."""

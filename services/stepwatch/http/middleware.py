@@ -1,0 +1,132 @@
+"""What every HTTP request passes before any route: rate, token, host, site and size.
+
+A path that is not listed here needs the admin token, and is closed to other sites' pages.
+"""
+
+import time
+from urllib.parse import quote, urlencode
+
+from starlette.requests import cookie_parser
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stepwatch.http import bodies
+from stepwatch.http.rates import Rates
+from stepwatch.http.sites import Sites, is_navigation
+from stepwatch.http.tokens import COOKIE, Role, Tokens
+from stepwatch.settings import Settings
+
+_PROBES = ("/healthz", "/readyz")
+_INTAKE = ("/v1/envelopes", "/v1/operations")
+_FOR_PUBLISHERS = (*_INTAKE, "/v1/wait")
+_FOR_PROGRAMS = ("/v1/", "/metrics", "/openapi.json")
+# Where a link in a notification or a chat may lead. /sql then shows its query without running it.
+_LINKABLE = ("/", "/run", "/alerts", "/silence", "/compare", "/sql", "/login")
+
+Headers = dict[str, str]
+
+
+def _refusal(status: int, detail: str, headers: Headers | None = None) -> Response:
+    return JSONResponse({"detail": detail}, status, headers)
+
+
+class AccessMiddleware:
+    """Tells routes two things in `request.state`: `is_trusted` on probes, else `is_foreign`."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, lone_gateway: bool) -> None:
+        self._app = app
+        self._lone_gateway = lone_gateway
+        self._tokens = Tokens(settings)
+        self._sites = Sites(settings)
+        self._rates = Rates(settings.requests_per_second)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        path = scope["path"]
+        headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
+        bearer = Role.STRANGER
+        if self._tokens.required and "authorization" in headers:
+            bearer = self._tokens.role_of_header(headers["authorization"])
+        state = scope.setdefault("state", {})
+        if path in _PROBES:
+            # A probe comes under any name, and must not fail because its peer is busy.
+            is_local = not self._tokens.required and self._sites.knows_host(headers)
+            state["is_trusted"] = is_local or bearer >= self._needed("/metrics")
+            await self._app(scope, receive, send)
+            return
+        state["is_foreign"] = self._sites.is_foreign(headers)
+        limit_bytes = bodies.most_bytes(path)
+        refusal = (
+            self._check_rate(scope, bearer)
+            or self._check_role(scope, headers, bearer)
+            or self._check_host(headers, bearer)
+            or self._check_site(scope, headers)
+            or self._check_length(headers, limit_bytes)
+        )
+        is_json = path.startswith("/v1/") and path not in _INTAKE
+        await (refusal or self._app)(scope, bodies.limited(receive, limit_bytes, is_json), send)
+
+    def _needed(self, path: str) -> Role:
+        if path in _FOR_PUBLISHERS or (self._lone_gateway and path == "/metrics"):
+            return Role.PUBLISHER
+        if not self._lone_gateway and (path == "/login" or path.startswith("/static/")):
+            return Role.STRANGER
+        return Role.ADMIN
+
+    def _check_rate(self, scope: Scope, bearer: Role) -> Response | None:
+        # By role too, so that a stranger behind the fleet's proxy cannot use up its share.
+        peer = (scope.get("client") or ("",))[0]
+        if self._rates.admits((peer, bearer), time.monotonic()):
+            return None
+        detail = f"over the limit of {self._rates.per_second} requests a second from one address"
+        return _refusal(429, detail, {"Retry-After": "1"})
+
+    def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> Response | None:
+        needed = self._needed(scope["path"])
+        if not self._tokens.required or bearer >= needed:
+            return None
+        if needed is Role.ADMIN and "cookie" in headers:
+            session = cookie_parser(headers["cookie"]).get(COOKIE, "")
+            if self._tokens.is_session(session, time.time()):
+                return None
+        if bearer is Role.PUBLISHER:
+            return _refusal(403, "this needs the admin token, not the publish token")
+        has_token = headers.get("authorization", "").lower().startswith("bearer ")
+        if not (has_token or self._lone_gateway or scope["path"].startswith(_FOR_PROGRAMS)):
+            return _to_login(scope)
+        cause = "the token is wrong" if has_token else "a token is needed"
+        detail = f"{cause}: set STEPWATCH_TOKEN to the server's "
+        detail += "admin token" if needed is Role.ADMIN else "publish token"
+        return _refusal(401, detail, {"WWW-Authenticate": "Bearer"})
+
+    def _check_host(self, headers: Headers, bearer: Role) -> Response | None:
+        # A page that rebinds its name has no token, so a service's every alias works with one.
+        if bearer is not Role.STRANGER or self._sites.knows_host(headers):
+            return None
+        return _refusal(403, "this server does not go by that name: add it to allowed_hosts")
+
+    def _check_site(self, scope: Scope, headers: Headers) -> Response | None:
+        path = scope["path"]
+        if not scope["state"]["is_foreign"]:
+            return None
+        if path == "/v1/operations" and "origin" in headers:
+            return None  # OperationsCors has let only cors_origins come this far.
+        if scope["method"] == "GET" and path in _LINKABLE and is_navigation(headers):
+            return None
+        return _refusal(403, "another site's page may not ask for this")
+
+    def _check_length(self, headers: Headers, limit_bytes: int) -> Response | None:
+        if int(headers.get("content-length", 0)) <= limit_bytes:
+            return None
+        return _refusal(413, bodies.too_large(limit_bytes))
+
+
+def _to_login(scope: Scope) -> Response:
+    """Relative, like every link, so that a proxy may serve the pages under any path."""
+    wanted = quote(scope["path"]) if scope["method"] == "GET" else "/"
+    if scope["method"] == "GET" and scope["query_string"]:
+        wanted += "?" + scope["query_string"].decode("latin-1")
+    root = "../" * (scope["path"].count("/") - 1) or "./"
+    return RedirectResponse(f"{root}login?{urlencode({'next': wanted})}", 303)

@@ -1,0 +1,1 @@
+"""Tables of steps, in CSV or JSON."""

@@ -1,0 +1,1 @@
+"""Old rows in Parquet files, and their deletion."""

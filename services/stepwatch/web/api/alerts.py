@@ -1,0 +1,39 @@
+"""Silences and backtests over HTTP."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from stepwatch.alert_settings import AlertSettings
+from stepwatch.alerts.backtest import backtest
+from stepwatch.alerts.silences import Silence, save_silence
+from stepwatch.queries.guard import Result
+from stepwatch.store.database import Store
+from stepwatch.web.api.query import Answer, answer
+
+
+class Backtest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    job: str | None = None
+    rule: str | None = None
+    settings: AlertSettings | None = Field(None, description="By default, the server's own.")
+
+
+def alert_routes(store: Store, settings: AlertSettings) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/silences")
+    def put_silence(silence: Silence) -> Silence:
+        """Add a silence, or replace the one with its id."""
+        save_silence(store, silence)
+        return silence
+
+    @router.post("/v1/backtest", response_model=Answer)
+    def run_backtest(body: Backtest, accept: Annotated[str, Header()] = "") -> Response:
+        """The alerts that stored history would have fired. Nothing is changed."""
+        table = backtest(store, body.settings or settings, body.job, body.rule)
+        return answer(Result(table, truncated=False), accept)
+
+    return router

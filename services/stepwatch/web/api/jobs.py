@@ -1,0 +1,13 @@
+"""What the routes ask of the scheduled jobs."""
+
+from typing import Protocol
+
+
+class Jobs(Protocol):
+    def run_now(self) -> None:
+        """Returns when everything stored so far is rolled up and evaluated."""
+
+    def retain_now(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
+        """A retention pass. Returns the rows that it moved, by table."""
+
+    def delete_run(self, job: str, run: str) -> None: ...

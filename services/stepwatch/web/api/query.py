@@ -1,0 +1,69 @@
+"""SQL over HTTP."""
+
+from typing import Annotated, Any
+
+import pyarrow as pa
+from fastapi import APIRouter, Header, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from stepwatch.queries.guard import Limits, Result, run_query
+from stepwatch.queries.stream import Stream
+from stepwatch.store.database import Store
+from stepwatch.store.render import ARROW, plain_rows
+from stepwatch.web.api.streaming import ClosingResponse
+from stepwatch.wire.ipc import write_stream
+from stepwatch.wire.params import decode_params
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    sql: str = Field(max_length=1 << 20)
+    params: dict[str, Any] = Field({}, description="Values for `$name` in the query.")
+    typed_params: dict[str, Any] = Field(
+        {}, description='More values, where an object names a type: `{"date": "2030-01-02"}`.'
+    )
+
+    def values(self) -> dict[str, Any]:
+        return self.params | decode_params(self.typed_params)
+
+
+class Answer(BaseModel):
+    columns: list[str]
+    rows: list[list[Any]]
+    truncated: bool = Field(description="Whether the result was cut at the row limit.")
+
+
+def query_routes(store: Store, limits: Limits) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/query", response_model=Answer, responses={200: {"content": {ARROW: {}}}})
+    def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
+        """Run one read-only SELECT. The `Stepwatch-Truncated` header says if it was cut."""
+        return answer(run_query(store, body.sql, body.values(), limits), accept)
+
+    @router.post(
+        "/v1/query/stream", response_class=Response, responses={200: {"content": {ARROW: {}}}}
+    )
+    def stream(body: Query) -> Response:
+        """Every row of one SELECT, as an Arrow stream. Its last batch says how the query ended."""
+        rows = Stream(store, body.sql, body.values(), limits)
+        return ClosingResponse(write_stream(rows.schema, rows), ARROW, rows.close)
+
+    return router
+
+
+def answer(result: Result, accept: str) -> Response:
+    headers = {"Stepwatch-Truncated": str(result.truncated).lower()}
+    if ARROW not in accept:
+        content = {
+            "columns": result.table.column_names,
+            "rows": plain_rows(result.table),
+            "truncated": result.truncated,
+        }
+        return JSONResponse(content, headers=headers)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, result.table.schema) as stream:
+        stream.write_table(result.table)
+    return Response(memoryview(sink.getvalue()), media_type=ARROW, headers=headers)
