@@ -59,6 +59,11 @@ def diagnose(pipeline, sites, allocator="host", micros=0):
             "train.py:88 `x.append(y)` keeps 1.0 MiB a step in `Probe.outputs`, a list of 500 "
             "tensors. It is allocated at train.py:41.",
         ),
+        (
+            [site("KEEPS", 5, 1, "slower_then", held_mib=100) | {"bytes_per_second": MIB / 5}],
+            (5, "slower_then"),
+            "keeps 1.0 MiB a step",
+        ),
         ([site("KEEPS", 0, 1, "kept"), site("ALLOCATES", 41, 1, "kept")], (41, "kept"), "is kept"),
         ([site("ALLOCATES", 41, 0.9), site("ALLOCATES", 7, None)], (41, None), "never freed"),
         ([site("KEEPS", 5, 0.4, "a"), site("KEEPS", 6, 0.35, "b")], (5, "a"), "keeps 410 KiB"),

@@ -88,7 +88,7 @@ def add_diagnoses(context: Context) -> Iterator[Finding]:
     diagnosed = sites.read_sites(context.db, [key_of(a)[:3] for a in firing]) if firing else {}
     for alert in firing:
         rate, since = (alert.bytes_per_hour or 0) / 3600, alert.onset_at
-        growing = sites.Growing(alert.allocator or "", rate, since)
+        growing = sites.Growing(alert.allocator or "", rate, since, alert.bytes_per_step)
         found = sites.find_cause(diagnosed.get(key_of(alert)[:3], []), growing)
         if found is None or found.words == alert.cause:
             continue

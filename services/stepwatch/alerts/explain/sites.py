@@ -62,6 +62,7 @@ class Growing(NamedTuple):
     allocator: str
     bytes_per_second: float
     since: datetime | None
+    bytes_per_step: float | None = None
 
 
 def read_sites(
@@ -122,8 +123,20 @@ def _misfit(amount: float | None, expected: float | None) -> float:
     return max(amount / expected, expected / amount) if amount and expected else math.inf
 
 
+def _find_rate_at_pace_of(sites: list[Site], growing: Growing) -> float:
+    """A job may have taken its steps faster or slower at the diagnosis than it does now."""
+    for site in sites:
+        if growing.bytes_per_step and site.bytes_per_step and site.bytes_per_second:
+            return growing.bytes_per_step * site.bytes_per_second / site.bytes_per_step
+    return growing.bytes_per_second
+
+
 def _explain(sites: list[Site], growing: Growing) -> Cause | None:
-    rate = growing.bytes_per_second
+    rates = growing.bytes_per_second, _find_rate_at_pace_of(sites, growing)
+    return next(filter(None, (_explain_rate(sites, growing, rate) for rate in rates)), None)
+
+
+def _explain_rate(sites: list[Site], growing: Growing, rate: float) -> Cause | None:
     seconds = growing.since and (sites[0].reported_at - growing.since).total_seconds()
     grown = rate * seconds if seconds and seconds > 0 else None
     keepers = [site for site in sites if site.kind == "keeps" and site.bytes_per_second]
@@ -171,7 +184,7 @@ def _describe_unexplained(sites: list[Site], growing: Growing) -> str:
     if seen:
         site = max(seen, key=lambda site: (site.kind == "keeps", site.bytes_per_second))
         where = _name_holder(site) if site.holder or site.contents else "one line's allocations"
-        share = (site.bytes_per_second or 0) / growing.bytes_per_second
+        share = (site.bytes_per_second or 0) / _find_rate_at_pace_of([site], growing)
         words = f"The most that it saw was {_name_rate(site)} in {where}, or {share:.0%} of it."
     others = "fragmentation, or native code that it cannot see"
     if growing.allocator == "children":

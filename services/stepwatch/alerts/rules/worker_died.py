@@ -144,7 +144,9 @@ def _judge_deaths(
 def _find_cause(sites: list[Site], memories: list[Memory]) -> Cause | None:
     """Of the fullest allocator that has one: what made it grow, or else what filled it."""
     for memory in sorted(memories, key=lambda memory: -memory.expected_share):
-        growing = Growing(memory.allocator, memory.bytes_per_second or 0, None)
+        growing = Growing(
+            memory.allocator, memory.bytes_per_second or 0, None, memory.bytes_per_step
+        )
         cause = find_cause(sites, growing) if memory.bytes_per_second else None
         if cause and (cause.line or cause.holder):
             return cause
