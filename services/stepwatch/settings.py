@@ -132,6 +132,9 @@ class Settings(BaseModel):
     publish_token: Token | None = Field(
         None, description="Lets its holder publish: see [Security](security.md)."
     )
+    read_token: Token | None = Field(
+        None, description="Lets its holder see the pages and the metrics, and run queries."
+    )
     admin_token: Token | None = Field(None, description="Lets its holder read, manage and publish.")
     allow_unauthenticated: bool = Field(
         False, description="Listen beyond loopback without tokens, or without `grpc_allow`."
@@ -164,10 +167,17 @@ class Settings(BaseModel):
     store_memory_mb: int = Field(
         512,
         ge=128,
-        description="DuckDB's memory limit, shared by ingest and queries. "
+        description="DuckDB's memory limit, shared by ingest, rollups and pages. "
         "A quarter of it stays in use as a cache. It uses one core for each 128 MiB, at most.",
     )
     query_seconds: float = Field(30, gt=0, description="A query is stopped after this long.")
+    query_memory_mb: int = Field(
+        768, ge=256, description="The most memory that all users' queries may take together."
+    )
+    query_disk_mb: int = Field(
+        4096, ge=0, description="The most that all users' queries may spill to the disk."
+    )
+    query_processes: int = Field(2, ge=1, description="How many users' queries may run at once.")
     query_rows: int = Field(100_000, gt=0, description="A result is cut after this many rows.")
     rollup_seconds: float = Field(10, gt=0, description="The time between rollup passes.")
     alert_seconds: float = Field(10, gt=0, description="The time between alert passes.")
@@ -178,6 +188,9 @@ class Settings(BaseModel):
         2, description="Nodes, ops, operations and debug tensors move to Parquet at this age."
     )
     archive_steps_days: Days = Field(14, description="Steps and rollups move at this age.")
+    archive_after_mb: int = Field(
+        4096, ge=1, description="Past this size of the store, the oldest rows move at any age."
+    )
     delete_detail_days: Days | None = Field(
         None, description="That detail is deleted at this age. Unset, it is kept."
     )
@@ -217,7 +230,7 @@ class Settings(BaseModel):
 
     def command_token(self) -> str | None:
         """A command that shares a server's settings needs no token of its own."""
-        return reveal(self.token or self.admin_token or self.publish_token)
+        return reveal(self.token or self.admin_token or self.publish_token or self.read_token)
 
 
 def load(**flags: Any) -> Settings:

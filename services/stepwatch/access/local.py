@@ -32,7 +32,7 @@ class LocalAccess:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._transport = Transport.of(settings)
-        self._limits = Limits(settings.query_seconds, settings.query_rows)
+        self._limits = Limits.of(settings)
         self._opened = ExitStack()
         self._drained = False
 

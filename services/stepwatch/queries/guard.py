@@ -19,6 +19,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError
 from stepwatch.queries.rewind import rewind
+from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "CTE_NODE", "RECURSIVE_CTE_NODE"}
@@ -38,6 +39,10 @@ class Limits:
     rows: int
     # How long a stream waits for its reader. An open snapshot holds back checkpoints.
     idle_seconds: float = 300
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Limits":
+        return cls(settings.query_seconds, settings.query_rows)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def run_consumer(
         reader = stack.enter_context(closing(transport.reader()))
         consumer = Consumer(reader, store, settings.lost_seconds, settings.debug_source_text)
         schedule = Schedule(store, settings)
-        limits = Limits(settings.query_seconds, settings.query_rows)
+        limits = Limits.of(settings)
 
         def report_ingest() -> Ingest:
             return Ingest(*consumer.measure_lag(), consumer.problem)
