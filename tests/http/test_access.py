@@ -13,11 +13,11 @@ import pytest
 import stepwatch
 from stepwatch.client.delivery.relay import Relay
 from stepwatch.client.options import read_options
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import UsageError
 from stepwatch.http.exposure import check_grpc, check_http
 from stepwatch.http.tokens import COOKIE, SESSION_SECONDS, Tokens
 from stepwatch.settings import load
-from stepwatch.topics.transport import KafkaOptions
 from stepwatch.wire import rpc
 from stepwatch.wire.v1.tfdbg_pb2 import Stamp
 from tests.support.browser import open_page

@@ -10,10 +10,10 @@ import pytest
 from kafka import KafkaAdminClient, KafkaProducer, OffsetAndMetadata, TopicPartition
 from kafka.errors import RetriableError
 
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError
 from stepwatch.topics.contract import topic_names
-from stepwatch.topics.transport import KafkaOptions
 from stepwatch.wire.envelope import Origin, Sealer
 from tests.support.pipeline import Pipeline, make_step, seal_steps, seal_trace
 from tests.support.programs import wait_until
@@ -35,7 +35,7 @@ def topic(kafka_site):
 
 @pytest.fixture
 def open_store(kafka_site, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.group._BEAT_SECONDS", 0.1)
+    monkeypatch.setattr("stepwatch.topics.kafka.group._BEAT_SECONDS", 0.1)
     with ExitStack() as stack:
 
         def open_store(name="first", **options):
@@ -109,7 +109,7 @@ def noise(size):
 
 
 def test_added_partitions_are_used_by_both_ends(open_store, admin, topic, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.kafka._METADATA_MS", 200)
+    monkeypatch.setattr("stepwatch.topics.kafka.publisher._METADATA_MS", 200)
     pipeline = open_store()
     with running(pipeline) as (consumer, _):
         positions = publish(pipeline, 20)
@@ -196,7 +196,7 @@ def test_second_live_store_is_refused_unless_it_has_its_own_group(
 
 
 def test_of_two_stores_that_missed_each_other_the_later_stops(open_store, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.group.Group._watch", lambda *_: None)
+    monkeypatch.setattr("stepwatch.topics.kafka.group.Group._watch", lambda *_: None)
     with running(open_store()) as (_, earlier), running(open_store("second")) as (_, later):
         assert "another live store" in str(later.exception(30))
         assert not earlier.done()
@@ -205,7 +205,7 @@ def test_of_two_stores_that_missed_each_other_the_later_stops(open_store, monkey
 def test_store_is_rebuilt_after_its_consumer_died_elsewhere(
     open_store, admin, kafka_site, topic, monkeypatch
 ):
-    monkeypatch.setattr("stepwatch.topics.group._WATCH_SECONDS", 0.5)
+    monkeypatch.setattr("stepwatch.topics.kafka.group._WATCH_SECONDS", 0.5)
     first, key = open_store(), TopicPartition(topic, 0)
     publish(first, 5)
     with running(first):

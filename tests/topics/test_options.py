@@ -3,10 +3,11 @@
 import pytest
 from kafka.errors import UnknownTopicOrPartitionError
 
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.settings import Settings, load
-from stepwatch.topics.cluster import Cluster
-from stepwatch.topics.provision import find_topics
-from stepwatch.topics.transport import KafkaOptions, Transport
+from stepwatch.topics.kafka.cluster import Cluster
+from stepwatch.topics.kafka.provision import find_topics
+from stepwatch.topics.transport import Transport
 
 
 def test_text_and_settings_give_the_same_options(monkeypatch):

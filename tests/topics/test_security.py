@@ -19,9 +19,10 @@ from kafka.admin import (
     ResourceType,
 )
 
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import DeniedError, UnavailableError, UsageError
 from stepwatch.topics.contract import topic_names
-from stepwatch.topics.transport import KafkaOptions, Transport
+from stepwatch.topics.transport import Transport
 from tests.support.broker import Broker
 from tests.support.pipeline import Pipeline, make_step
 from tests.support.programs import free_port, need, wait_until
@@ -154,7 +155,7 @@ def test_failed_connection_is_explained_and_leaves_no_thread(
 ):
     if "mechanism" not in changes:
         # These two are found out only after a time-out.
-        monkeypatch.setattr("stepwatch.topics.cluster.CONNECT_MS", 500)
+        monkeypatch.setattr("stepwatch.topics.kafka.cluster.CONNECT_MS", 500)
     before = set(threading.enumerate())
     with pytest.raises(UnavailableError, match=advice):
         transport(secured, site, **changes).publisher()

@@ -45,10 +45,11 @@ class Destination:
 
                 import_module("encodings.idna")
                 return GatewayPublisher(self.address, self.token, deadline)
-            from stepwatch.topics.transport import KafkaOptions, Transport
+            from stepwatch.config.kafka import KafkaOptions
+            from stepwatch.topics.transport import Transport
 
             if self.kind == "kafka":
-                import_module("stepwatch.topics.kafka")
+                import_module("stepwatch.topics.kafka.publisher")
         kafka = self.address if self.kind == "kafka" else None
         options = KafkaOptions.of(self.kafka_settings)
         return Transport(kafka, Path(self.address), self.prefix, options).publisher()

@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient, errors
 from kafka.admin import ConfigResource
 
 from stepwatch.errors import UnavailableError
-from stepwatch.topics.cluster import REQUEST_MS, Cluster
+from stepwatch.topics.kafka.cluster import REQUEST_MS, Cluster
 from stepwatch.wire.envelope import PART_BYTES
 
 log = logging.getLogger(__name__)

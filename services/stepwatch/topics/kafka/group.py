@@ -18,8 +18,8 @@ from typing import NamedTuple
 from kafka import KafkaAdminClient, OffsetAndMetadata, TopicPartition, errors
 
 from stepwatch.errors import StepwatchError, UnavailableError
-from stepwatch.topics.cluster import Cluster
 from stepwatch.topics.contract import Partition
+from stepwatch.topics.kafka.cluster import Cluster
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any
 from kafka import errors
 from kafka.net.compat import KafkaNetClient
 
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import BadInputError, DeniedError, UnavailableError, UsageError
-from stepwatch.topics.transport import KafkaOptions
 
 CONNECT_MS = 5_000
 REQUEST_MS = 10_000
