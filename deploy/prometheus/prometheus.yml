@@ -13,7 +13,7 @@ alerting:
 scrape_configs:
   # The rules find Stepwatch by this name.
   - job_name: stepwatch
-    # With tokens, add `authorization: {credentials_file: FILE}`, for a file with the admin token.
+    # With tokens, add `authorization: {credentials_file: FILE}`, for a file with the read token.
     static_configs:
       # `stepwatch serve` or `stepwatch consumer`. Add each gateway's own address.
       - targets: ["127.0.0.1:6063"]

@@ -16,7 +16,9 @@ from stepwatch.client.options import read_options
 from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import UsageError
 from stepwatch.http.exposure import check_grpc, check_http
-from stepwatch.http.tokens import COOKIE, SESSION_SECONDS, Tokens
+from stepwatch.http.roles import Role
+from stepwatch.http.sessions import COOKIE, SESSION_SECONDS
+from stepwatch.http.tokens import Tokens
 from stepwatch.settings import load
 from stepwatch.wire import rpc
 from stepwatch.wire.v1.tfdbg_pb2 import Stamp
@@ -24,7 +26,7 @@ from tests.support.browser import open_page
 from tests.support.programs import DATA
 from tests.support.site import Site
 
-PUBLISH, ADMIN = "publish-0123456789", "admin-0123456789"
+PUBLISH, READ, ADMIN = "publish-0123456789", "read-0123456789", "admin-0123456789"
 QUERY = {"sql": "SELECT 1"}
 OPERATION = {"operation": "x", "start_time": 1.8e12, "end_time": 1.8e12 + 1}
 
@@ -46,6 +48,7 @@ def guarded(tmp_path_factory, other_site):
         server = site.start(
             env={
                 "STEPWATCH_PUBLISH_TOKEN": PUBLISH,
+                "STEPWATCH_READ_TOKEN": READ,
                 "STEPWATCH_ADMIN_TOKEN": ADMIN + "\n",
                 "STEPWATCH_GRPC_ALLOW": "127.0.0.2",
                 "STEPWATCH_ALLOWED_HOSTS": "*.fleet.test",
@@ -119,6 +122,8 @@ def test_every_route_is_closed_to_strangers_and_most_to_publishers(guarded):
     probes = {"/healthz", "/readyz"}
     assert reached({}) == reached(bearer(ADMIN[:-1])) == probes
     assert reached(bearer(PUBLISH)) == probes | {"/v1/envelopes", "/v1/operations", "/v1/wait"}
+    reading = {"/metrics", "/v1/query", "/v1/query/stream", "/v1/status", "/v1/backtest"}
+    assert reached(bearer(READ)) == probes | reading
     for page in ("/", "/sql.csv", "/trace", "/chart"):
         assert guarded.http.get(page).headers["Location"].startswith("./login?next=")
 
@@ -135,12 +140,53 @@ def test_publish_token_does_not_log_in(guarded):
 
 
 def test_session_expires_and_ends_with_its_token(guarded):
-    tokens = Tokens(load(admin_token=ADMIN))
-    session = tokens.start_session(1000)
-    assert tokens.is_session(session, 999 + SESSION_SECONDS)
-    assert not Tokens(load(admin_token="new")).is_session(session, 1000)
+    sessions = Tokens(load(admin_token=ADMIN)).sessions
+    session = sessions.start(Role.ADMIN, 1000)
+    assert sessions.role_of(session, 999 + SESSION_SECONDS) is Role.ADMIN
+    assert not Tokens(load(admin_token="new")).sessions.role_of(session, 1000)
     for cookie in (session, "99" + session, ADMIN, "."):
         assert guarded.http.get("/", headers={"Cookie": f"{COOKIE}={cookie}"}).status_code == 303
+
+
+def log_in(server, token):
+    cookie = server.post("/login", data={"token": token}).cookies[COOKIE]
+    return {"Cookie": f"{COOKIE}={cookie}"}
+
+
+def test_reader_sees_the_pages_and_changes_nothing(guarded):
+    reader, form = log_in(guarded, READ), {"job": "*", "length": "2h"}
+    for page in ("/", "/alerts", "/compare", "/sql?q=select+1", "/sql.csv?q=select+1"):
+        assert guarded.http.get(page, headers=reader).status_code == 200
+    for page in ("/silence", "/end-silence"):
+        assert "login" in guarded.http.post(page, headers=reader, data=form).headers["Location"]
+    asked = guarded.http.get("/silence?job=a", headers=reader, follow_redirects=True)
+    assert "That page needs the admin token" in asked.text
+    for route in ("/v1/delete", "/v1/backup", "/v1/silences"):
+        assert guarded.http.post(route, headers=reader, json={}).status_code == 403
+    assert stepwatch.query("FROM silences", url=guarded.url, token=READ).num_rows == 0
+    env = {"STEPWATCH_URL": guarded.url, "STEPWATCH_READ_TOKEN": READ}
+    for command in (["runs"], ["alerts"], ["export", guarded.site.folder / "exported"]):
+        guarded.site.run(*command, env=env)
+
+
+@pytest.mark.parametrize("token", [ADMIN, READ])
+def test_cookie_that_was_copied_before_logging_out_is_refused(guarded, token):
+    copied, other = log_in(guarded, token), log_in(guarded, token)
+    assert guarded.http.get("/", headers=copied).status_code == 200
+    guarded.http.post("/logout", headers=copied)
+    assert guarded.http.get("/", headers=copied).status_code == 303
+    assert guarded.http.get("/", headers=other).status_code == 200
+
+
+def test_logout_outlasts_a_restart_and_is_forgotten_once_it_has_expired(tmp_path):
+    def start_server():
+        return Tokens(load(admin_token=ADMIN, data=tmp_path)).sessions
+
+    early, late = (start_server().start(Role.ADMIN, at) for at in (0, SESSION_SECONDS))
+    start_server().end(early, 1)
+    assert not start_server().role_of(early, 2)
+    start_server().end(late, SESSION_SECONDS + 1)
+    assert len(list((tmp_path / "logouts").iterdir())) == 1
 
 
 def test_unknown_name_reaches_probes_and_token_holders_only(guarded):
@@ -219,6 +265,8 @@ def test_start_says_what_an_open_bind_needs():
         (check_http, wide(publish_token="p"), "set STEPWATCH_ADMIN_TOKEN"),
         (check_http, load(publish_token="p"), "set STEPWATCH_ADMIN_TOKEN"),
         (check_http, wide(publish_token="p", admin_token="p"), "must differ"),
+        (check_http, load(read_token="r"), "set STEPWATCH_ADMIN_TOKEN"),
+        (check_http, load(read_token="a", admin_token="a"), "must differ"),
         (check_grpc, wide(publish_token="p", admin_token="a"), "STEPWATCH_GRPC_ALLOW"),
     ):
         with pytest.raises(UsageError, match=wanted):

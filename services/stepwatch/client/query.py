@@ -6,7 +6,7 @@ from stepwatch import config
 from stepwatch.client.delivery.http import Server
 from stepwatch.errors import UsageError
 
-_TOKENS = ("token", "admin_token", "publish_token")
+_TOKENS = ("token", "admin_token", "publish_token", "read_token")
 
 
 def find_server(url: str | None, data: str | PathLike[str] | None, token: str | None) -> Server:

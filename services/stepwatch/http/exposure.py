@@ -13,6 +13,11 @@ def check_http(settings: Settings, lone_gateway: bool = False) -> None:
     publish, admin = settings.publish_token, settings.admin_token
     if publish is not None and publish == admin:
         raise UsageError("publish_token and admin_token must differ, or every job is an admin")
+    if (read := settings.read_token) is not None:
+        if read in (publish, admin):
+            raise UsageError("read_token must differ from publish_token and admin_token")
+        if admin is None and (publish is None or not lone_gateway):
+            raise UsageError("with read_token, set STEPWATCH_ADMIN_TOKEN too")
     needed = {"STEPWATCH_PUBLISH_TOKEN": publish}
     if not lone_gateway:
         needed["STEPWATCH_ADMIN_TOKEN"] = admin

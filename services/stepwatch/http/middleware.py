@@ -1,6 +1,6 @@
 """What every HTTP request passes before any route: rate, token, host, site and size.
 
-A path that is not listed here needs the admin token, and is closed to other sites' pages.
+A path that is not listed here is closed to other sites' pages.
 """
 
 import time
@@ -12,13 +12,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stepwatch.http import bodies
 from stepwatch.http.rates import Rates
+from stepwatch.http.roles import INTAKE, Role, find_allowed, name_token
+from stepwatch.http.sessions import COOKIE
 from stepwatch.http.sites import Sites, is_navigation
-from stepwatch.http.tokens import COOKIE, Role, Tokens
+from stepwatch.http.tokens import Tokens
 from stepwatch.settings import Settings
 
 _PROBES = ("/healthz", "/readyz")
-_INTAKE = ("/v1/envelopes", "/v1/operations")
-_FOR_PUBLISHERS = (*_INTAKE, "/v1/wait")
 _FOR_PROGRAMS = ("/v1/", "/metrics", "/openapi.json")
 # Where a link in a notification or a chat may lead. /sql then shows its query without running it.
 _LINKABLE = ("/", "/run", "/alerts", "/silence", "/compare", "/sql", "/login")
@@ -53,7 +53,8 @@ class AccessMiddleware:
         if path in _PROBES:
             # A probe comes under any name, and must not fail because its peer is busy.
             is_local = not self._tokens.required and self._sites.knows_host(headers)
-            state["is_trusted"] = is_local or bearer >= self._needed("/metrics")
+            may_scrape = bearer & (find_allowed("/metrics", self._lone_gateway) or Role.ADMIN)
+            state["is_trusted"] = is_local or bool(may_scrape)
             await self._app(scope, receive, send)
             return
         state["is_foreign"] = self._sites.is_foreign(headers)
@@ -65,15 +66,8 @@ class AccessMiddleware:
             or self._check_site(scope, headers)
             or self._check_length(headers, limit_bytes)
         )
-        is_json = path.startswith("/v1/") and path not in _INTAKE
+        is_json = path.startswith("/v1/") and path not in INTAKE
         await (refusal or self._app)(scope, bodies.limited(receive, limit_bytes, is_json), send)
-
-    def _needed(self, path: str) -> Role:
-        if path in _FOR_PUBLISHERS or (self._lone_gateway and path == "/metrics"):
-            return Role.PUBLISHER
-        if not self._lone_gateway and (path == "/login" or path.startswith("/static/")):
-            return Role.STRANGER
-        return Role.ADMIN
 
     def _check_rate(self, scope: Scope, bearer: Role) -> Response | None:
         # By role too, so that a stranger behind the fleet's proxy cannot use up its share.
@@ -84,21 +78,24 @@ class AccessMiddleware:
         return _refusal(429, detail, {"Retry-After": "1"})
 
     def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> Response | None:
-        needed = self._needed(scope["path"])
-        if not self._tokens.required or bearer >= needed:
+        allowed = find_allowed(scope["path"], self._lone_gateway)
+        if not self._tokens.required or allowed is None or bearer & allowed:
             return None
-        if needed is Role.ADMIN and "cookie" in headers:
-            session = cookie_parser(headers["cookie"]).get(COOKIE, "")
-            if self._tokens.is_session(session, time.time()):
+        role = bearer
+        if allowed is not Role.PUBLISHER and "cookie" in headers:
+            cookie = cookie_parser(headers["cookie"]).get(COOKIE, "")
+            if (session := self._tokens.sessions.role_of(cookie, time.time())) & allowed:
                 return None
-        if bearer is Role.PUBLISHER:
-            return _refusal(403, "this needs the admin token, not the publish token")
+            # Someone who may only read is asked to log in as an admin.
+            role = bearer or (session if scope["path"].startswith(_FOR_PROGRAMS) else role)
+        needed = "admin token or read token" if allowed is Role.READER else name_token(allowed)
+        if role:
+            return _refusal(403, f"this needs the {needed}, not the {name_token(role)}")
         has_token = headers.get("authorization", "").lower().startswith("bearer ")
         if not (has_token or self._lone_gateway or scope["path"].startswith(_FOR_PROGRAMS)):
             return _to_login(scope)
         cause = "the token is wrong" if has_token else "a token is needed"
-        detail = f"{cause}: set STEPWATCH_TOKEN to the server's "
-        detail += "admin token" if needed is Role.ADMIN else "publish token"
+        detail = f"{cause}: set STEPWATCH_TOKEN to the server's {needed}"
         return _refusal(401, detail, {"WWW-Authenticate": "Bearer"})
 
     def _check_host(self, headers: Headers, bearer: Role) -> Response | None:

@@ -1,21 +1,11 @@
-"""What a token or a dashboard session allows."""
+"""The role that a token gives."""
 
 import hashlib
 import hmac
-from enum import IntEnum
 
+from stepwatch.http.roles import Role
+from stepwatch.http.sessions import Sessions
 from stepwatch.settings import Settings, reveal
-
-COOKIE = "stepwatch_session"
-SESSION_SECONDS = 12 * 3600
-
-
-class Role(IntEnum):
-    """Each may do all that those before it may."""
-
-    STRANGER = 0
-    PUBLISHER = 1
-    ADMIN = 2
 
 
 def _digest(token: str) -> bytes:
@@ -26,12 +16,20 @@ class Tokens:
     """Compares digests, so that the time taken tells nothing, not even a token's length."""
 
     def __init__(self, settings: Settings) -> None:
-        publish, admin = reveal(settings.publish_token), reveal(settings.admin_token)
-        pairs = ((publish, Role.PUBLISHER), (admin, Role.ADMIN))
-        self._digests = [(_digest(token), role) for token, role in pairs if token]
-        self._session_key = _digest(f"session {admin}") if admin else None
+        tokens = {
+            Role.PUBLISHER: reveal(settings.publish_token),
+            Role.READER: reveal(settings.read_token),
+            Role.ADMIN: reveal(settings.admin_token),
+        }
+        self._digests = [(_digest(token), role) for role, token in tokens.items() if token]
+        keys = {
+            role: _digest(f"session {token}")
+            for role, token in tokens.items()
+            if token and role & Role.READER
+        }
+        self.sessions = Sessions(keys, settings.data / "logouts")
         self.required = bool(self._digests)
-        self.has_admin = admin is not None
+        self.has_admin = settings.admin_token is not None
 
     def role_of(self, token: str) -> Role:
         shown, found = _digest(token), Role.STRANGER
@@ -43,18 +41,3 @@ class Tokens:
     def role_of_header(self, authorization: str) -> Role:
         scheme, _, token = authorization.partition(" ")
         return self.role_of(token.strip()) if scheme.lower() == "bearer" else Role.STRANGER
-
-    def start_session(self, now: float) -> str:
-        """Signed and not stored: it outlives a restart, and ends when the admin token changes."""
-        ends_at = str(int(now) + SESSION_SECONDS)
-        return f"{ends_at}.{self._sign(ends_at)}"
-
-    def is_session(self, cookie: str, now: float) -> bool:
-        ends_at, _, signature = cookie.partition(".")
-        if not (self.has_admin and cookie.isascii()):
-            return False
-        return hmac.compare_digest(signature, self._sign(ends_at)) and now < int(ends_at)
-
-    def _sign(self, text: str) -> str:
-        assert self._session_key is not None
-        return hmac.new(self._session_key, text.encode(), "sha256").hexdigest()

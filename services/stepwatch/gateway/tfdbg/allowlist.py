@@ -8,7 +8,8 @@ from typing import Any
 import grpc
 
 from stepwatch.gateway.tfdbg.naming import peer_host
-from stepwatch.http.tokens import Role, Tokens
+from stepwatch.http.roles import Role
+from stepwatch.http.tokens import Tokens
 from stepwatch.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Allowlist:
 
     async def admit(self, call: Any) -> None:
         host = peer_host(call.peer())
-        if self._allows(host) or self._role(call) >= Role.PUBLISHER:
+        if self._allows(host) or self._role(call) & Role.PUBLISHER:
             return
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _LOG_SECONDS
@@ -35,7 +36,7 @@ class Allowlist:
 
     async def admit_control(self, call: Any) -> None:
         await self.admit(call)
-        if self._tokens.has_admin and self._role(call) < Role.ADMIN:
+        if self._tokens.has_admin and self._role(call) is not Role.ADMIN:
             await call.abort(
                 grpc.StatusCode.UNAUTHENTICATED, "this needs the admin token: set STEPWATCH_TOKEN"
             )

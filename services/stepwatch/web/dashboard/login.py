@@ -1,13 +1,14 @@
-"""Trading the admin token for a session cookie, and giving it back."""
+"""Trading a token for a session cookie, and giving it back."""
 
 import re
 import time
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Cookie, Header, Query, Response
 from fastapi.responses import RedirectResponse
 
-from stepwatch.http.tokens import COOKIE, SESSION_SECONDS, Role
+from stepwatch.http.roles import Role, find_allowed
+from stepwatch.http.sessions import COOKIE, SESSION_SECONDS
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages
 
@@ -35,7 +36,9 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
     async def show_form(wanted: Annotated[str, Query(alias="next")] = "/") -> Response:
         if tokens is None:
             return _go_to(wanted)
-        return pages.render("login.html", wanted=wanted, error=None)
+        is_for_admins = find_allowed(wanted.partition("?")[0], lone_gateway=False) is Role.MANAGER
+        error = "That page needs the admin token." if is_for_admins else None
+        return pages.render("login.html", wanted=wanted, error=error)
 
     @router.post("/login")
     async def log_in(form: Form, origin: Annotated[str, Header()] = "") -> Response:
@@ -43,14 +46,18 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         if tokens is None:
             return _go_to(wanted)
         role = tokens.role_of(form.get("token", "").strip())
-        if role is Role.ADMIN:
-            session = tokens.start_session(time.time())
+        if role & Role.READER:
+            session = tokens.sessions.start(role, time.time())
             return _with_cookie(_go_to(wanted), session, SESSION_SECONDS, origin)
-        error = "That is not the admin token."
+        error = "That is neither the admin token nor the read token."
         if role is Role.PUBLISHER:
-            error = "That is the publish token. The dashboard needs the admin token."
+            error = "That is the publish token. The dashboard needs the admin or the read token."
         return pages.render("login.html", 403, wanted=wanted, error=error)
 
     @router.post("/logout")
-    async def log_out(origin: Annotated[str, Header()] = "") -> Response:
+    def log_out(
+        session: Annotated[str, Cookie(alias=COOKIE)] = "", origin: Annotated[str, Header()] = ""
+    ) -> Response:
+        if tokens is not None:
+            tokens.sessions.end(session, time.time())
         return _with_cookie(_go_to("/login"), "", 0, origin)
