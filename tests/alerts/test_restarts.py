@@ -1,6 +1,5 @@
 """The saved state: a restart reads little and changes no alert, and a bad cache does no harm."""
 
-import itertools
 import os
 import shutil
 from contextlib import closing
@@ -10,6 +9,7 @@ import pytest
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts import arrivals, points, state_file
+from stepwatch.alerts.arrivals import ReadLimits
 from stepwatch.alerts.evaluator import Evaluator
 from stepwatch.alerts.live import SAVE_EVERY_SECONDS, LiveAlerts
 from stepwatch.alerts.state_file import FILE_NAME, StateFile
@@ -52,7 +52,7 @@ def troubled(pipeline, numbers):
     feed(pipeline, numbers, size, ms, workers="012", every=200)
 
 
-@pytest.mark.parametrize(("saved", "killed"), [(400, 400), (200, 600), (400, 1000)])
+@pytest.mark.parametrize(("saved", "killed"), [(400, 400), (200, 600), (400, 1000), (0, 900)])
 def test_alerts_after_a_kill_are_those_of_no_restart(pipeline, tmp_path, saved, killed):
     with closing(Pipeline(tmp_path / "unbroken")) as unbroken:
         troubled(unbroken, range(1600))
@@ -124,8 +124,8 @@ def test_server_saves_when_it_stops(pipeline):
     schedule = Schedule(pipeline.store, load())
     with schedule.running():
         schedule.run_now()
-        assert not cache(pipeline).exists()
-    assert cache(pipeline).exists()
+        empty_bytes = cache(pipeline).stat().st_size
+    assert cache(pipeline).stat().st_size > empty_bytes
 
 
 @pytest.mark.parametrize("fault", ["cut", "unended", "flipped", "code", "settings", "store"])
@@ -202,14 +202,12 @@ def test_failed_save_keeps_the_earlier_file(tmp_path, caplog):
 
 
 def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monkeypatch):
-    monkeypatch.setattr(arrivals, "_ADOPTED_AT_ONCE", 1)
-    slow_clock = itertools.count(0, 5).__next__
-    pipeline.alerts = LiveAlerts(pipeline.store, AlertSettings(), slow_clock)
+    pipeline.restart_alerts(limits=ReadLimits(adopted_at_once=1, adopting_seconds=0))
     feed(pipeline, range(5), workers="9")
     for worker in "0123":
         pipeline.send_steps([make_step(0, 7, MIB)], Origin("a", worker, worker))
-    with monkeypatch.context() as unjudged:
-        unjudged.setattr(pipeline, "judge", lambda _: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "judge", lambda _: None)
         feed(pipeline, range(5, 10), lambda *_: 2800 * MIB, workers="89")
 
     assert pipeline.alerts.run_pass(at(10)) == pipeline.value(MARKED) == 4
@@ -225,7 +223,8 @@ def test_history_and_news_are_read_in_bounded_pieces_with_the_same_alerts(
     with closing(Pipeline(tmp_path / "whole")) as whole:
         troubled(whole, range(1600))
         expected = whole.tuples(EPISODES)
-    monkeypatch.setattr(points, "ROWS_AT_ONCE", 200)
+    limits = ReadLimits(rows_at_once=200)
+    pipeline.restart_alerts(limits=limits)
     sizes, feed_rules = [], Evaluator.feed
 
     def spy(evaluator, db, now, episodes, batch, *rest):
@@ -234,16 +233,17 @@ def test_history_and_news_are_read_in_bounded_pieces_with_the_same_alerts(
 
     monkeypatch.setattr(Evaluator, "feed", spy)
     troubled(pipeline, range(1600))
-    assert pipeline.tuples(EPISODES) == replayed(pipeline) == expected
-    pipeline.restart_alerts()
+    assert pipeline.tuples(EPISODES) == expected
+    pipeline.restart_alerts(limits=limits)
     troubled(pipeline, range(1600, 1601))
     assert pipeline.tuples(EPISODES) == expected
     assert 150 < max(sizes) <= 206
+    assert replayed(pipeline) == expected
 
 
-def test_only_the_latest_of_a_long_history_is_read_back(pipeline, monkeypatch, steps_read):
-    monkeypatch.setattr(arrivals, "_MOST_HISTORY_ROWS", 100)
+def test_only_the_latest_of_a_long_history_is_read_back(pipeline, steps_read):
     feed(pipeline, range(1000), every=1000)
     steps_read.clear()
-    feed(pipeline, [1000], restart=True)
+    pipeline.restart_alerts(limits=ReadLimits(history_rows=100))
+    feed(pipeline, [1000])
     assert steps_read == set(range(900, 1001))

@@ -3,11 +3,12 @@
 import itertools
 import sqlite3
 import threading
+import time
 from contextlib import closing
 from datetime import UTC, datetime
 
 from stepwatch.alert_settings import AlertSettings
-from stepwatch.alerts.live import LiveAlerts
+from stepwatch.alerts.live import LiveAlerts, start_here
 from stepwatch.consumer.loop import Consumer
 from stepwatch.store.database import Store
 from stepwatch.topics.embedded import FILE_NAME
@@ -48,7 +49,7 @@ class Pipeline:
         self.store = Store(folder)
         self.publisher = self.transport.publisher()
         self.sealer = Sealer()
-        self.restart_alerts()
+        self.alerts = LiveAlerts(self.store, AlertSettings())
 
     def send(self, *envelopes):
         self.publisher.publish(envelopes)
@@ -90,8 +91,9 @@ class Pipeline:
                 stop.set()
                 thread.join()
 
-    def restart_alerts(self, **settings):
-        self.alerts = LiveAlerts(self.store, AlertSettings(**settings))
+    def restart_alerts(self, clock=time.monotonic, start=start_here, limits=None, **settings):
+        self.alerts.close()
+        self.alerts = LiveAlerts(self.store, AlertSettings(**settings), clock, start, limits)
 
     def judge(self, now=None):
         self.alerts.run(now or datetime.now(UTC))
@@ -108,5 +110,6 @@ class Pipeline:
         return value
 
     def close(self):
+        self.alerts.close()
         self.publisher.close()
         self.store.close()

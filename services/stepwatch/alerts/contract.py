@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from duckdb import DuckDBPyConnection
 from numpy.typing import NDArray
 
 from stepwatch.alert_settings import Rules, Severity
+from stepwatch.alerts.database import Database, Write
 from stepwatch.wire.times import LATEST_MICROS
 
 Floats = NDArray[np.float64]
@@ -69,7 +69,7 @@ class NonFiniteMetric(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`durations` leaves out traced steps. History was judged before, and is only to learn from."""
+    """`durations` leaves out traced steps. History is only to learn from: it raises no alert."""
 
     memory: Points
     durations: Points
@@ -144,14 +144,16 @@ class Replay(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """In a live pass `db` is in a transaction, with which the findings commit."""
+    """`db` is for reading. Under a server each query is a trip to another process: make few."""
 
-    db: DuckDBPyConnection
+    db: Database
     now: datetime
     settings_for: Callable[[str], Rules]
     alerts: Mapping[Key, Alert]
     """The rule's open alerts. In a key, what is not among its `subjects` is None."""
     replay: Replay | None = None
+    writes: list[Write] = field(default_factory=list)
+    """A rule adds to these what must commit with its findings. A backtest drops them."""
 
 
 RuleState = dict[Any, Any]

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from duckdb import DuckDBPyConnection
-
 from stepwatch.alerts.contract import Alert, Finding, Key, Rule
+from stepwatch.alerts.database import Database
 from stepwatch.alerts.episodes import Episodes, key_of
 from stepwatch.alerts.points import tabulate
 
@@ -32,7 +31,7 @@ _LAST_RESOLVED = """
 
 
 def end_alerts(
-    db: DuckDBPyConnection, rules: Sequence[Rule], episodes: Episodes, now: datetime | None
+    db: Database, rules: Sequence[Rule], episodes: Episodes, now: datetime | None
 ) -> None:
     """A backtest has no `now`, and so nothing in it expires."""
     alerts = [
@@ -62,7 +61,7 @@ def end_alerts(
             episodes.apply(Finding(subject, "quiet", now.timestamp(), step))
 
 
-def _find_last_resolved(db: DuckDBPyConnection, episodes: Episodes) -> dict[Key, datetime]:
+def _find_last_resolved(db: Database, episodes: Episodes) -> dict[Key, datetime]:
     rows = sorted(db.execute(_LAST_RESOLVED).fetchall(), key=lambda row: row[-1])
     return {episodes.identify(Key(*key)): at for *key, at in rows if key[-1] in episodes.open}
 

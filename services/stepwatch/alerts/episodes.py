@@ -1,24 +1,25 @@
 """Findings into alerts: pending, firing, resolved. One that never fires leaves no row."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
 
 from stepwatch.alerts.contract import Alert, Finding, Key, Rule, as_time
+from stepwatch.alerts.database import Database, Write
 from stepwatch.alerts.points import tabulate
-from stepwatch.store.database import append
 
 _SAME_KEY = " AND ".join(f"a.{name} IS NOT DISTINCT FROM b.{name}" for name in Key._fields)
 _OPEN = f"""
     SELECT a.*, figures FROM alerts AS a LEFT JOIN internal.fired_figures AS b ON {_SAME_KEY}
     WHERE state <> 'resolved' AND list_contains($rules, a.rule)
     ORDER BY state, a.allocator = 'heap', limit_at, fired_at"""
-_TAKE_OUT = f"""
+_REPLACE = f"""
     DELETE FROM alerts AS a USING changed AS b WHERE state <> 'resolved' AND {_SAME_KEY};
-    DELETE FROM internal.fired_figures AS a USING changed AS b WHERE {_SAME_KEY}"""
+    DELETE FROM internal.fired_figures AS a USING changed AS b WHERE {_SAME_KEY};
+    INSERT INTO alerts BY NAME FROM found;
+    INSERT INTO internal.fired_figures BY NAME FROM lasting"""
 _SUBJECTS = ("worker", "phase", "allocator")
 _FORECAST = ("limit_at", "limit_earliest_at", "limit_latest_at")
 
@@ -39,7 +40,7 @@ class Episodes:
         self._changed: set[Key] = set()
 
     @classmethod
-    def load(cls, db: DuckDBPyConnection, rules: Sequence[Rule]) -> "Episodes":
+    def load(cls, db: Database, rules: Sequence[Rule]) -> "Episodes":
         episodes = cls(rules)
         params = {"rules": list(episodes.open)}
         for row in db.sql(_OPEN, params=params).to_arrow_table().to_pylist():
@@ -55,6 +56,18 @@ class Episodes:
             if lasting:
                 episodes._lasting[subject] = json.loads(lasting)
         return episodes
+
+    @classmethod
+    def resume(cls, rules: Sequence[Rule], alerts: Iterable[Alert]) -> "Episodes":
+        """With those of the alerts that these rules made. It is not for saving."""
+        episodes = cls(rules)
+        for alert in alerts:
+            if alert.rule in episodes.open:
+                episodes.open[alert.rule][episodes.identify(key_of(alert))] = alert
+        return episodes
+
+    def list_open(self) -> list[Alert]:
+        return [alert for alerts in self.open.values() for alert in alerts.values()]
 
     def identify(self, key: Key) -> Key:
         """Without what does not tell that rule's alerts apart."""
@@ -104,22 +117,24 @@ class Episodes:
         alert.summary = " ".join(part for part in words if isinstance(part, str) and part)
         self._closed.append(alert)
 
-    def list_changed(self, db: DuckDBPyConnection) -> pa.Table:
+    def list_changed(self, db: Database) -> pa.Table:
         still_open = [self.open[key.rule].get(key) for key in self._changed]
         alerts = [*self._closed, *filter(None, still_open)]
         schema = db.sql("FROM alerts LIMIT 0").to_arrow_table().schema
         columns = {name: [getattr(alert, name) for alert in alerts] for name in schema.names}
         return pa.table(columns, schema)
 
-    def save(self, db: DuckDBPyConnection) -> None:
+    def list_writes(self, db: Database) -> list[Write]:
         if not self._changed:
-            return
+            return []
         stored = [key for subject in self._changed for key in self._stored.get(subject, ())]
-        db.register("changed", tabulate(stored, *Key._fields))
-        db.execute(_TAKE_OUT)
-        append(db, "alerts", self.list_changed(db))
         lasting = [
             (*key_of(self.open[subject.rule][subject]), json.dumps(self._lasting[subject]))
             for subject in self._changed & self._lasting.keys()
         ]
-        append(db, "internal.fired_figures", tabulate(lasting, *Key._fields, "figures"))
+        tables = {
+            "changed": tabulate(stored, *Key._fields),
+            "found": self.list_changed(db),
+            "lasting": tabulate(lasting, *Key._fields, "figures"),
+        }
+        return [Write(_REPLACE, tables)]

@@ -7,10 +7,10 @@ from datetime import datetime
 from functools import lru_cache
 
 import duckdb
-from duckdb import DuckDBPyConnection
 
 from stepwatch.alert_settings import AlertSettings, Rules
 from stepwatch.alerts.contract import Batch, Context, Finding, Replay, Rule, RuleState, Worker
+from stepwatch.alerts.database import Database, Write
 from stepwatch.alerts.ended_workers import end_alerts
 from stepwatch.alerts.episodes import Episodes
 from stepwatch.errors import BadInputError, UnavailableError
@@ -29,27 +29,25 @@ class Evaluator:
         """Why each failing rule last failed. The caller empties it."""
         self.settings_for: Callable[[str], Rules] = lru_cache(4096)(settings.for_job)
         self._replay = replay
+        self._writes: list[Write] = []
 
-    def feed(
-        self,
-        db: DuckDBPyConnection,
-        now: datetime,
-        episodes: Episodes,
-        batch: Batch,
-        was_evaluated: bool = False,
-    ) -> None:
-        """Points that were judged before a restart bring the state up to date, and no alert."""
+    def feed(self, db: Database, now: datetime, episodes: Episodes, batch: Batch) -> None:
         for rule in self.rules:
             with self._guarded(rule):
                 context = self._make_context(db, now, episodes, rule)
                 findings = rule.feed(batch, self.states[rule.name], context)
-                self._apply(rule, findings, None if was_evaluated or batch.is_history else episodes)
+                self._apply(rule, findings, None if batch.is_history else episodes)
 
-    def check(self, db: DuckDBPyConnection, now: datetime, episodes: Episodes) -> None:
+    def check(self, db: Database, now: datetime, episodes: Episodes) -> None:
         for rule in self.rules:
             with self._guarded(rule):
                 self._apply(rule, rule.check(self._make_context(db, now, episodes, rule)), episodes)
         end_alerts(db, self.rules, episodes, None if self._replay else now)
+
+    def take_writes(self) -> list[Write]:
+        """Those that the rules have asked for since the last call."""
+        writes, self._writes = self._writes, []
+        return writes
 
     def forget(self, workers: Collection[Worker], kept_runs: Collection[tuple[str, str]]) -> None:
         """Drops the state of those workers, and of every run but those."""
@@ -57,10 +55,9 @@ class Evaluator:
             for key in [key for key in state if key[:3] in workers or key[:2] not in kept_runs]:
                 del state[key]
 
-    def _make_context(
-        self, db: DuckDBPyConnection, now: datetime, episodes: Episodes, rule: Rule
-    ) -> Context:
-        return Context(db, now, self.settings_for, episodes.open[rule.name], self._replay)
+    def _make_context(self, db: Database, now: datetime, episodes: Episodes, rule: Rule) -> Context:
+        alerts = episodes.open[rule.name]
+        return Context(db, now, self.settings_for, alerts, self._replay, self._writes)
 
     def _apply(self, rule: Rule, findings: Iterable[Finding], episodes: Episodes | None) -> None:
         for finding in findings:

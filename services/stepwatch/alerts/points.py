@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
 
 from stepwatch.alerts.contract import SECONDS, Batch, NonFiniteMetric, Points, Series
+from stepwatch.alerts.database import Database
 
 ROWS_AT_ONCE = 500_000
 
@@ -52,15 +52,15 @@ _NON_FINITE = """
 
 
 def read_batches(
-    db: DuckDBPyConnection, source: Source, is_history: bool = False
+    db: Database, source: Source, is_history: bool = False, rows_at_once: int = ROWS_AT_ONCE
 ) -> Iterator[Batch]:
     """The earliest times first."""
     memory, steps = source.of("step_memory"), source.of("steps")
     [(count,)] = db.execute(_COUNT.format(memory, steps), source.params).fetchall()
     non_finite = [] if is_history else _read_non_finite(db, source)
     pieces = ["true"] if count or non_finite else []
-    if count > ROWS_AT_ONCE:
-        query = _CUTS.format(memory, steps, rows=ROWS_AT_ONCE)
+    if count > rows_at_once:
+        query = _CUTS.format(memory, steps, rows=rows_at_once)
         starts = [f"to_timestamp({s})" for (s,) in db.execute(query, source.params).fetchall()]
         ends = pairwise([*starts, "'infinity'"])
         pieces = [f"started_at >= {start} AND started_at < {end}" for start, end in ends]
@@ -74,12 +74,12 @@ def read_batches(
         non_finite = []
 
 
-def _read_non_finite(db: DuckDBPyConnection, source: Source) -> list[NonFiniteMetric]:
+def _read_non_finite(db: Database, source: Source) -> list[NonFiniteMetric]:
     rows = db.execute(_NON_FINITE.format(source.of("metrics")), source.params).fetchall()
     return list(map(NonFiniteMetric._make, rows))
 
 
-def _read(db: DuckDBPyConnection, query: str, source: Source) -> Points:
+def _read(db: Database, query: str, source: Source) -> Points:
     *names, lists = db.sql(query, params=source.params).to_arrow_table().columns
     lists = lists.combine_chunks()
     series = list(map(Series._make, zip(*(c.to_numpy().tolist() for c in names), strict=True)))

@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.alert_settings import AlertSettings, Rules
-from stepwatch.alerts.contract import RuleState, Worker
+from stepwatch.alerts.contract import Alert, RuleState, Worker
 from stepwatch.store.database import first_line
 
 log = logging.getLogger(__name__)
@@ -38,14 +39,16 @@ _ENTRIES_IN_A_PIECE = 500
 
 
 class Saved(NamedTuple):
-    """The rules' state once they had seen `batch`, and when each followed worker was last heard."""
+    """The rules' state, and the alerts that were open, once they had seen `batch`."""
 
     batch: int
     followed: dict[Worker, float]
+    """When each was last heard from."""
+    alerts: list[Alert]
     states: dict[str, RuleState]
 
     def split(self) -> Iterator[object]:
-        yield self.batch, self.followed
+        yield self.batch, self.followed, self.alerts
         for rule, state in self.states.items():
             entries = iter(state.items())
             while piece := dict(islice(entries, _ENTRIES_IN_A_PIECE)):
@@ -55,11 +58,11 @@ class Saved(NamedTuple):
     def join(cls, pieces: list[Any]) -> "Saved | None":
         if not pieces:
             return None
-        batch, followed = pieces[0]
+        batch, followed, alerts = pieces[0]
         states: dict[str, RuleState] = {}
         for rule, piece in pieces[1:]:
             states.setdefault(rule, {}).update(piece)
-        return cls(batch, followed, states)
+        return cls(batch, followed, alerts, states)
 
 
 class StateFile:
@@ -103,6 +106,12 @@ class StateFile:
         self.remove()
         return []
 
+    def is_ours(self) -> bool:
+        """Whether there is a file from this code, these rules and this store."""
+        with suppress(OSError), self._path.open("rb") as file:
+            return file.read(len(self._key)) == self._key
+        return False
+
     def remove(self) -> None:
         with suppress(OSError):
             self._path.unlink()
@@ -143,12 +152,19 @@ def _scalar(dtype: str, content: bytes) -> object:
     return np.frombuffer(content, dtype)[0]
 
 
+def _time(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
 _REDUCERS: dict[type, Any] = {
+    datetime: lambda at: (_time, (at.isoformat(),)),
     np.ndarray: lambda a: (_array, (a.dtype.str, a.shape, a.tobytes())),
     array.array: lambda a: (array.array, (a.typecode, a.tobytes())),
     **dict.fromkeys(np.sctypeDict.values(), lambda n: (_scalar, (n.dtype.str, n.tobytes()))),
 }
-_BUILDERS = {(maker.__module__, maker.__name__): maker for maker in (_array, _scalar, array.array)}
+_BUILDERS = {
+    (maker.__module__, maker.__name__): maker for maker in (_array, _scalar, _time, array.array)
+}
 
 
 def _pack(piece: object) -> bytes:

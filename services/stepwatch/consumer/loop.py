@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from duckdb import DuckDBPyConnection
@@ -32,7 +32,6 @@ _COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 2.0
 _BACKLOG_BYTES = 1 << 20
 _GATHER_BYTES = 12 << 20
 _GATHER_MESSAGES = 20_000
-_FLOWING_MESSAGES = 100
 _CLOCK_JUMP_SECONDS = 5
 
 
@@ -62,7 +61,7 @@ class Consumer:
         self._last_extents: dict[Partition, Extent] = {}
         self._stored_as_of = time.monotonic()
         self._busy_seconds = 0.0
-        self._is_flowing = self._is_server = False
+        self._is_server = False
         self.problem: str | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -71,9 +70,7 @@ class Consumer:
         while not stop.is_set():
             began = time.monotonic()
             try:
-                # With nothing to read, a turn would be spent waiting.
-                with self._store.turns.first() if self._is_flowing else nullcontext():
-                    self._advance()
+                self._advance()
             except UnavailableError as error:
                 self._extents = {}
                 if is_conflict(error):
@@ -156,7 +153,7 @@ class Consumer:
             self._extents, self._cut_at = {}, error.cut_at
             self._refresh()
             return
-        began, self._is_flowing = time.monotonic(), len(messages) >= _FLOWING_MESSAGES
+        began = time.monotonic()
         if messages:
             self._left_over = messages[self._commit(messages) :]
         # One slow commit is a checkpoint, not load. A pause to match would double its delay.
@@ -241,8 +238,6 @@ class Consumer:
             count = ingest(db, messages, datetime.now(UTC), self._is_server, self._keeps_source)
             reached = {position.partition: position.offset + 1 for position, _ in messages[:count]}
             offsets.save(db, reached, self._extents)
-            # The rules can run beside the commit.
-            self._store.turns.end()
         with self._progress:
             self._offsets.update(reached)
             self._note_progress()

@@ -12,8 +12,9 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from stepwatch.alert_settings import AlertSettings
-from stepwatch.alerts.live import LiveAlerts
+from stepwatch.alerts.live import LiveAlerts, start_in_process
 from stepwatch.alerts.notify.outbox import check_receivers, notify
+from stepwatch.alerts.process.handle import RulesProcessError
 from stepwatch.consumer.dead_letters import evict
 from stepwatch.errors import UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
@@ -24,7 +25,8 @@ from stepwatch.web.api.status import Task
 
 log = logging.getLogger(__name__)
 
-_LAST_PASS_SECONDS = 2
+# At a stop, how long a pass that is under way may take, and then the saving of the rules' state.
+_LAST_PASS_SECONDS, _LAST_SAVE_SECONDS = 2, 10
 
 
 @dataclass
@@ -42,17 +44,19 @@ class _Job:
 
 class Schedule:
     def __init__(self, store: Store, settings: Settings) -> None:
-        self._alerts = alerts = LiveAlerts(store, settings.alerts)
+        self._alerts = LiveAlerts(store, settings.alerts)
         self._store, self._settings = store, settings.alerts
         self._public_url = settings.public_url or http_url(*split_address(settings.http))
         self._rolling = _Job(
             "rollups", settings.rollup_seconds, lambda: refresh_rollups(store, datetime.now(UTC))
         )
-        self._judging = _Job(
-            "alerts", settings.alert_seconds, lambda: alerts.run_pass(datetime.now(UTC))
+        self._evaluating = _Job(
+            "alerts", settings.alert_seconds, lambda: self._alerts.run_pass(datetime.now(UTC))
         )
         self._querying = _Job(
-            "sql_rules", settings.alert_seconds, lambda: alerts.run_sql_rules(datetime.now(UTC))
+            "sql_rules",
+            settings.alert_seconds,
+            lambda: self._alerts.run_sql_rules(datetime.now(UTC)),
         )
         self._retention = Retention(store)
         self._ages = ages = Ages(
@@ -66,7 +70,7 @@ class Schedule:
         )
         most_bytes = settings.dead_letters_mb << 20
         self._evicting = _Job("dead_letters", 10, lambda: evict(store, most_bytes))
-        self._jobs = [self._rolling, self._judging, self._querying, retaining, self._evicting]
+        self._jobs = [self._rolling, self._evaluating, self._querying, retaining, self._evicting]
         self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
         self._stopped = threading.Event()
 
@@ -82,15 +86,24 @@ class Schedule:
         ]
 
     def run_now(self) -> None:
-        """Returns when everything stored so far is rolled up and judged."""
+        """Returns when everything stored so far is rolled up and evaluated."""
         with self._rolling.lock:
             refresh_rollups(self._store)
-        with self._judging.lock:
-            while self._alerts.run_pass(datetime.now(UTC)):
-                pass
+        with self._evaluating.lock:
+            try:
+                self._evaluate_all()
+            except RulesProcessError as error:
+                # It may have died long ago, while idle. The caller need not pay for that.
+                self._note_failure(self._evaluating, error)
+                self._evaluate_all()
+            self._evaluating.problem = None
         for job in (self._querying, self._evicting):
             with job.lock:
                 job.work()
+
+    def _evaluate_all(self) -> None:
+        while self._alerts.run_pass(datetime.now(UTC)):
+            pass
 
     def retain_now(
         self, detail_days: float | None = None, steps_days: float | None = None
@@ -101,18 +114,21 @@ class Schedule:
         return self._retention.run(ages, datetime.now(UTC))
 
     def delete_run(self, job: str, run: str) -> None:
-        with self._rolling.lock, self._judging.lock, self._querying.lock:
+        # In this order, rollups go on while it waits for a slow pass of the rules.
+        with self._evaluating.lock, self._querying.lock, self._rolling.lock:
             self._retention.delete_run(job, run)
             self._alerts.forget_run(job, run)
             refresh_rollups(self._store)
 
     def save_alerts(self) -> None:
         """For a process about to end. Behind a long pass it gives up, and the last save stands."""
-        if self._judging.lock.acquire(timeout=_LAST_PASS_SECONDS):
+        if self._evaluating.lock.acquire(timeout=_LAST_PASS_SECONDS):
             try:
                 self._alerts.save()
+            except UnavailableError as error:
+                log.warning("the rules' state is not saved, so a restart will be slower: %s", error)
             finally:
-                self._judging.lock.release()
+                self._evaluating.lock.release()
 
     def notify_now(self) -> None:
         """For a process that will not be there later, so it waits for no group to gather."""
@@ -124,20 +140,27 @@ class Schedule:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Leaving hardly waits for a pass: closing the store interrupts it."""
+        """From here on the built-in rules work in a process of their own.
+
+        Leaving ends that process, and hardly waits for a job: closing the store interrupts it.
+        """
+        with self._evaluating.lock:
+            self._alerts = LiveAlerts(
+                self._store, self._settings, start=start_in_process(self._store)
+            )
+            self._alerts.save_start()
         # It warns whenever a pass outlasts its interval, which here is no fault.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._alerts.drop_removed_rules(datetime.now(UTC))
-        scheduler = BackgroundScheduler(timezone=UTC)
-        for job in (*self._jobs, self._notifying):
-            # glibc has a heap for each thread, and the rules' state would leave holes in them all.
-            scheduler.add_executor(ThreadPoolExecutor(1), job.name)
+        jobs = (*self._jobs, self._notifying)
+        executors = {"default": ThreadPoolExecutor(len(jobs))}
+        scheduler = BackgroundScheduler(timezone=UTC, executors=executors)
+        for job in jobs:
             scheduler.add_job(
                 self._tick,
                 "interval",
                 [job, scheduler],
                 id=job.name,
-                executor=job.name,
                 seconds=job.seconds,
                 next_run_time=datetime.now(UTC),
                 misfire_grace_time=None,
@@ -149,7 +172,13 @@ class Schedule:
         finally:
             self._stopped.set()
             scheduler.shutdown(wait=False)
-            self.save_alerts()
+            giving_up = threading.Timer(_LAST_PASS_SECONDS + _LAST_SAVE_SECONDS, self._alerts.close)
+            giving_up.start()
+            try:
+                self.save_alerts()
+            finally:
+                giving_up.cancel()
+                self._alerts.close()
 
     def _follow_clock(self, scheduler: BackgroundScheduler) -> None:
         """The scheduler goes by the wall clock, and would pause for as long as that is set back."""
@@ -165,11 +194,7 @@ class Schedule:
             with job.lock:
                 job.work()
         except Exception as error:
-            problem = f"the {job.name} job failed: {first_line(error)}"
-            if problem != job.problem and not self._stopped.is_set():
-                log.error(problem, exc_info=not isinstance(error, UnavailableError))
-            job.problem = problem
-            job.failures += 1
+            self._note_failure(job, error)
             # The failure shows in /readyz, so it must not outlive its cause by a whole interval.
             job.retry_seconds = min(2 * job.retry_seconds or 1, job.seconds)
             if job.retry_seconds < job.seconds and not self._stopped.is_set():
@@ -179,3 +204,10 @@ class Schedule:
             job.retry_seconds = 0
             job.problem, job.succeeded_at = None, datetime.now(UTC)
         job.duration_seconds = time.monotonic() - began
+
+    def _note_failure(self, job: _Job, error: Exception) -> None:
+        problem = f"the {job.name} job failed: {first_line(error)}"
+        if problem != job.problem and not self._stopped.is_set():
+            log.error(problem, exc_info=not isinstance(error, UnavailableError))
+        job.problem = problem
+        job.failures += 1

@@ -20,7 +20,6 @@ from stepwatch.store.archive import catalog
 from stepwatch.store.comments import apply_comments
 from stepwatch.store.heap import release_free_pages
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
-from stepwatch.store.turns import Turns
 
 FILE_NAME = "stepwatch.duckdb"
 _STAGING = "staging"
@@ -88,13 +87,17 @@ class Store:
         self.rollup_lock = threading.Lock()
         # Held around a transaction that adds traces or removes kinds, or one could lose its kinds.
         self.kinds_lock = threading.Lock()
-        self.turns = Turns()
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
         self._next_trim = time.monotonic() + _TRIM_SECONDS
         shutil.rmtree(folder / _STAGING, ignore_errors=True)
         self._db: DuckDBPyConnection | None = self._open()
+
+    @property
+    def is_open(self) -> bool:
+        """False from the moment that `close` or `reopen` begins to wait for the cursors."""
+        return self._db is not None
 
     def _open(self) -> DuckDBPyConnection:
         if "?" in str(self._path):

@@ -3,9 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from duckdb import DuckDBPyConnection
-
 from stepwatch.alerts.contract import Key, as_time
+from stepwatch.alerts.database import Database
 from stepwatch.alerts.growth.detector import Growth
 from stepwatch.units import format_bytes
 
@@ -71,11 +70,11 @@ NO_EVIDENCE = "Nothing that it has sent shows what grew."
 NO_SUSPECT = "Its traces and operations do not show what grew."
 
 
-def has_evidence(db: DuckDBPyConnection, job: str, run: str) -> bool:
+def has_evidence(db: Database, job: str, run: str) -> bool:
     return bool(db.execute(_HAS_EVIDENCE, {"job": job, "run": run}).fetchall()[0][0])
 
 
-def find_cause(db: DuckDBPyConnection, key: Key, growth: Growth, now: datetime) -> str:
+def find_cause(db: Database, key: Key, growth: Growth, now: datetime) -> str:
     params = {"job": key.job, "run": key.run, "worker": key.worker, "now": now}
     params["onset"] = as_time(growth.onset_seconds)
     per_step, on_host = growth.bytes_per_step, key.allocator in ("host", "heap")
@@ -86,7 +85,7 @@ def find_cause(db: DuckDBPyConnection, key: Key, growth: Growth, now: datetime) 
     )
 
 
-def _from_traces(db: DuckDBPyConnection, key: Key, params: dict[str, Any], enough: float) -> str:
+def _from_traces(db: Database, key: Key, params: dict[str, Any], enough: float) -> str:
     for first, last, since, until, steps in db.execute(
         _TRACES, {**params, "phase": key.phase}
     ).fetchall():
@@ -101,7 +100,7 @@ def _from_traces(db: DuckDBPyConnection, key: Key, params: dict[str, Any], enoug
     return ""
 
 
-def _from_operations(db: DuckDBPyConnection, params: dict[str, Any], growth: Growth) -> str:
+def _from_operations(db: Database, params: dict[str, Any], growth: Growth) -> str:
     """One that keeps far more than the growth is only holding it for a later one to free."""
     for delta, words in _DELTAS.items():
         rows = db.execute(_KEEPING_OPERATIONS.format(delta=delta), params).fetchall()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
 
 from stepwatch.alerts.contract import Series, as_time
+from stepwatch.alerts.database import Database
 from stepwatch.alerts.growth.detector import Growth
 from stepwatch.alerts.points import tabulate
 from stepwatch.units import format_bytes, format_seconds
@@ -39,9 +39,7 @@ class Forecast:
     """From now: the likeliest, the earliest and the latest."""
 
 
-def read_pools(
-    db: DuckDBPyConnection, growing: Sequence[tuple[Series, float, float]]
-) -> dict[int, Pool]:
+def read_pools(db: Database, growing: Sequence[tuple[Series, float, float]]) -> dict[int, Pool]:
     """By place in the list, the pool of each series between two times."""
     if not growing:
         return {}

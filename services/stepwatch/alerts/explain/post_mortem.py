@@ -85,7 +85,7 @@ def _find_rise(
     return (high - low) / seconds, (high - low) / steps if steps > 0 else None
 
 
-def judge_death(death: Death, memories: Sequence[Memory]) -> Verdict:
+def classify_death(death: Death, memories: Sequence[Memory]) -> Verdict:
     if is_out_of_memory(death.error or ""):
         return "certain"
     near = [memory.allocator for memory in memories if memory.expected_share >= _NEAR_SHARE]

@@ -8,8 +8,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
-from duckdb import DuckDBPyConnection
-
+from stepwatch.alerts.database import Database
 from stepwatch.alerts.points import tabulate
 from stepwatch.units import format_bytes
 from stepwatch.wire.frames import name_line
@@ -66,7 +65,7 @@ class Growing(NamedTuple):
 
 
 def read_sites(
-    db: DuckDBPyConnection, workers: Sequence[tuple[str | None, ...]]
+    db: Database, workers: Sequence[tuple[str | None, ...]]
 ) -> dict[tuple[str | None, ...], list[Site]]:
     """The newest first."""
     db.register("diagnosed", tabulate(workers, "job", "run", "worker"))

@@ -59,7 +59,7 @@ class MemoryGrowth(Rule):
         return add_diagnoses(context)
 
     def remark(self, state: RuleState) -> Iterator[str]:
-        """Of a worker none of whose series could be judged."""
+        """Of a worker none of whose series is long enough to evaluate."""
         workers: dict[tuple[str, ...], dict[str, Series]] = {}
         for series, detector in state.items():
             if isinstance(detector, Detector):
@@ -156,7 +156,7 @@ def _rank(leak: Leak) -> tuple[object, ...]:
 
 
 def _end_sampling(points: Points, state: RuleState) -> list[tuple[Series, Look]]:
-    """Samples are judged only for as long as no step ends, since steps show the level better."""
+    """Samples count only for as long as no step ends, since steps show the level better."""
     ended = []
     for series, _, stop in points.spans():
         if series.has_steps and (sampled := (*series[:5], False)) in state:

@@ -58,7 +58,7 @@ class MemoryLimit(Rule):
         for key, pieces in parts.items():
             rows, calm = np.concatenate(pieces), state.setdefault(key, Calm())
             rows = rows[rows[:, SECONDS].argsort(kind="stable")]
-            yield from _judge(key, rows, calm, fractions[key.job], key in context.alerts)
+            yield from _find_crossings(key, rows, calm, fractions[key.job], key in context.alerts)
 
 
 def _measure_shares(rows: Floats) -> Floats:
@@ -66,7 +66,7 @@ def _measure_shares(rows: Floats) -> Floats:
     return np.asarray(np.fmax(rows[:, PEAK], rows[:, HELD]) / limits)
 
 
-def _judge(
+def _find_crossings(
     key: Key, rows: Floats, calm: Calm, fraction: float, is_firing: bool
 ) -> Iterator[Finding]:
     for index, share in enumerate(_measure_shares(rows).tolist()):

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from duckdb import DuckDBPyConnection
-
 from stepwatch.alert_settings import matches
 from stepwatch.alerts.contract import Batch, Context, Finding, Key, NonFiniteMetric, Rule, RuleState
+from stepwatch.alerts.database import Database, Write
 
-_CLAIM = """
+_MARKED = """
     WITH known AS (SELECT job, run, fired_at FROM alerts WHERE rule = 'non_finite')
     SELECT job, run, least(min(bad_at), min(fired_at)) AS first_bad_at, min(bad_at)
     FROM internal.stale_debug LEFT JOIN known USING (job, run)
@@ -66,8 +65,8 @@ class NonFinite(Rule):
         if context.replay:
             runs = db.execute(_FIRST_BAD, {"job": context.replay.job}).fetchall()
         else:
-            runs = db.execute(_CLAIM).fetchall()
-            db.execute("DELETE FROM internal.stale_debug")
+            runs = db.execute(_MARKED).fetchall()
+            context.writes.append(Write("DELETE FROM internal.stale_debug", {}))
         for job, run, *times in runs:
             # If a loss raised the alert, tfdbg may have seen nothing at its time.
             found = (_explain(db, job, run, at) for at in times if at)
@@ -102,7 +101,7 @@ def _fire(about: Key, at: datetime, step: int | None, summary: str) -> Finding:
     return Finding(about, "firing", at.timestamp(), step, summary, figures)
 
 
-def _explain(db: DuckDBPyConnection, job: str, run: str, at: datetime) -> Finding | None:
+def _explain(db: Database, job: str, run: str, at: datetime) -> Finding | None:
     key = {"job": job, "run": run, "at": at}
     bad = db.execute(_BAD, key).fetchall()
     if not bad:

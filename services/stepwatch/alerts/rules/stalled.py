@@ -6,7 +6,7 @@ from stepwatch.alerts.contract import Context, Finding, Key, Rule
 from stepwatch.alerts.points import tabulate
 from stepwatch.units import format_seconds
 
-_PATIENT_STEPS = 5
+_ALLOWED_STEPS = 5
 
 # A server goes by its own clock, only up to the time that ingest has reached, and only for as long
 # as it has been listening. A command has only the worker's clock, and goes by its last heartbeat.
@@ -69,7 +69,7 @@ class Stalled(Rule):
 
 
 def _allow(seconds: float, step_ms: float) -> float:
-    return max(seconds, _PATIENT_STEPS * step_ms / 1000)
+    return max(seconds, _ALLOWED_STEPS * step_ms / 1000)
 
 
 def _stall(key: Key, since: float, step: int | None, allowed: float) -> Finding:

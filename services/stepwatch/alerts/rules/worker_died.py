@@ -6,15 +6,15 @@ from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
 
 from stepwatch.alerts.contract import Context, Finding, Key, Rule
+from stepwatch.alerts.database import Database, Write
 from stepwatch.alerts.explain.post_mortem import (
     Death,
     Memory,
     Reading,
+    classify_death,
     describe_death,
-    judge_death,
     summarize_memory,
 )
 from stepwatch.alerts.explain.sites import (
@@ -26,16 +26,20 @@ from stepwatch.alerts.explain.sites import (
     read_sites,
 )
 from stepwatch.alerts.points import tabulate
-from stepwatch.store.database import append
 
 # When a whole fleet dies, the rest get their post-mortems in later passes.
-_CLAIM = """
-    DELETE FROM internal.deaths WHERE rowid IN (
-        SELECT rowid FROM internal.deaths WHERE out_of_memory IS NULL
-        ORDER BY last_seen_at LIMIT 1000)
-    RETURNING *"""
+_NEW = "FROM internal.deaths WHERE out_of_memory IS NULL ORDER BY last_seen_at LIMIT 1000"
+_SAVE_VERDICTS = """
+    DELETE FROM internal.deaths WHERE out_of_memory IS NULL AND (job, run, worker, heartbeat_at)
+        IN (SELECT (job, run, worker, heartbeat_at) FROM explained);
+    INSERT INTO internal.deaths BY NAME FROM explained"""
 _ALL = """FROM internal.deaths WHERE $job::VARCHAR IS NULL OR job = $job ORDER BY last_seen_at"""
-_ALERTED = "FROM internal.deaths SEMI JOIN alerted USING (job, run, worker)"
+# This pass's verdicts are not stored yet.
+_ALERTED = """
+    FROM (
+        FROM internal.deaths ANTI JOIN explained USING (job, run, worker, heartbeat_at)
+        UNION ALL BY NAME FROM explained
+    ) SEMI JOIN alerted USING (job, run, worker)"""
 
 # An hour holds the last step of all but the slowest jobs. The constants keep history out of a scan.
 _NEAR_THE_END = """
@@ -61,7 +65,7 @@ _SUCCEEDED = """
     WITH latest AS (
         FROM dead
         QUALIFY row_number() OVER (PARTITION BY job, run, worker ORDER BY heartbeat_at DESC) = 1
-    ), judged AS (
+    ), classified AS (
         SELECT *, out_of_memory = 'unlikely' AND (status = 'lost' OR EXISTS (
                    FROM (FROM internal.workers UNION ALL BY NAME FROM internal.deaths) AS peer
                    WHERE (peer.job, peer.run) = (latest.job, latest.run)
@@ -71,7 +75,7 @@ _SUCCEEDED = """
         FROM latest
     )
     SELECT dead.job, dead.run, dead.worker, epoch(min(next.heartbeat_at))
-    FROM judged AS dead JOIN internal.workers AS next USING (job, worker),
+    FROM classified AS dead JOIN internal.workers AS next USING (job, worker),
          LATERAL (SELECT coalesce(next.process_started_at, next.started_at) AS began_at)
     WHERE next.heartbeat_at > dead.heartbeat_at AND next.status NOT IN ('failed', 'lost')
       AND CASE
@@ -89,19 +93,20 @@ class WorkerDied(Rule):
 
     def check(self, context: Context) -> Iterator[Finding]:
         db, replay = context.db, context.replay
-        claimed = db.sql(_ALL, params={"job": replay.job}) if replay else db.sql(_CLAIM)
-        deaths = claimed.to_arrow_table().sort_by("last_seen_at")
-        judged = list(_judge_deaths(db, deaths))
-        for _, finding in judged:
+        found = db.sql(_ALL, params={"job": replay.job}) if replay else db.sql(_NEW)
+        deaths = found.to_arrow_table().sort_by("last_seen_at")
+        explained = list(_explain_deaths(db, deaths))
+        for _, finding in explained:
             # Each death is an alert of its own.
             yield Finding(finding.key, "quiet", finding.seconds, summary="It has since died again.")
             yield finding
-        deaths = pa.Table.from_pylist([row for row, _ in judged], deaths.schema)
-        if not replay:
-            append(db, "internal.deaths", deaths)
+        deaths = pa.Table.from_pylist([row for row, _ in explained], deaths.schema)
+        if explained:
+            context.writes.append(Write(_SAVE_VERDICTS, {"explained": deaths}))
         if not context.alerts:
             return
         if not replay:
+            db.register("explained", deaths)
             db.register("alerted", tabulate(list(context.alerts), "job", "run", "worker"))
             deaths = db.sql(_ALERTED).to_arrow_table()
         db.register("dead", deaths)
@@ -110,9 +115,7 @@ class WorkerDied(Rule):
             yield Finding(key, "quiet", seconds, summary="Its work has gone on since.")
 
 
-def _judge_deaths(
-    db: DuckDBPyConnection, deaths: pa.Table
-) -> Iterator[tuple[dict[str, Any], Finding]]:
+def _explain_deaths(db: Database, deaths: pa.Table) -> Iterator[tuple[dict[str, Any], Finding]]:
     """Takes rows of `internal.deaths`, and gives each with its verdict, and its alert."""
     if not len(deaths):
         return
@@ -130,7 +133,7 @@ def _judge_deaths(
     for number, row in enumerate(rows):
         step = last_steps.get(number)
         death = Death(*((row | {"last_step": step})[field.name] for field in fields(Death)))
-        verdict = judge_death(death, memories[number])
+        verdict = classify_death(death, memories[number])
         key = Key(row["job"], row["run"], row["worker"], None, None, WorkerDied.name)
         summary = describe_death(death, memories[number], verdict)
         figures = {}
