@@ -62,6 +62,7 @@ class Schedule:
         self._ages = ages = Ages(
             *(settings.archive_detail_days, settings.archive_steps_days),
             *(settings.delete_detail_days, settings.delete_steps_days),
+            archive_after_mb=settings.archive_after_mb,
         )
         retaining = _Job(
             "retention",
@@ -109,8 +110,11 @@ class Schedule:
         self, detail_days: float | None = None, steps_days: float | None = None
     ) -> dict[str, int]:
         """A retention pass, perhaps with other ages for archiving. Returns the rows moved."""
-        given = {"archive_detail": detail_days, "archive_steps": steps_days}
-        ages = replace(self._ages, **{k: days for k, days in given.items() if days is not None})
+        ages = replace(
+            self._ages,
+            archive_detail=self._ages.archive_detail if detail_days is None else detail_days,
+            archive_steps=self._ages.archive_steps if steps_days is None else steps_days,
+        )
         return self._retention.run(ages, datetime.now(UTC))
 
     def delete_run(self, job: str, run: str) -> None:
