@@ -1,4 +1,4 @@
-from stepwatch.queries.rewind import rewind
+from stepwatch.queries.process.rewind import rewind
 from tests.support.history import START
 
 UNTIMED = {"graph_nodes", "op_sources", "source_files", "tracebacks"}

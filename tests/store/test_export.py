@@ -33,10 +33,13 @@ def history(tmp_path_factory):
 
 
 @pytest.fixture
-def stream(history):
+def stream(history, request):
+    batch_rows = 100 if "small_files" in request.fixturenames else 16_384
+    limits = Limits(30, 10, batch_rows=batch_rows)
+
     @contextmanager
     def open_stream(sql, params):
-        with closing(Stream(history.store, sql, params, Limits(30, 10))) as batches:
+        with closing(Stream(history.store, sql, params, limits)) as batches:
             yield pa.RecordBatchReader.from_batches(batches.schema, batches)
 
     return open_stream
@@ -44,7 +47,6 @@ def stream(history):
 
 @pytest.fixture
 def small_files(monkeypatch):
-    monkeypatch.setattr("stepwatch.queries.stream.BATCH_ROWS", 100)
     monkeypatch.setattr("stepwatch.store.export.GROUP_BYTES", 1)
     monkeypatch.setattr("stepwatch.store.export.FILE_BYTES", 1)
 

@@ -27,7 +27,10 @@ class Access(Protocol):
     def publisher(self) -> Publisher: ...
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
-        """At most `query_rows` rows."""
+        """For a command's own SQL. At most `query_rows` rows."""
+
+    def run_sql(self, sql: str) -> Result:
+        """For a user's SQL, which runs in a query process. At most `query_rows` rows."""
 
     def stream(
         self, sql: str, params: Mapping[str, Any]

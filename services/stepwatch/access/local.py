@@ -14,7 +14,8 @@ from stepwatch.alerts.silences import Silence, save_silence
 from stepwatch.consumer.dead_letters import Replayed, reasons_at, replay
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.queries.guard import Limits, Result, run_query
+from stepwatch.queries.guard import Limits, Result, run_fixed_query, run_query
+from stepwatch.queries.pool import find_pool, set_capacity
 from stepwatch.queries.stream import Stream
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
@@ -39,6 +40,7 @@ class LocalAccess:
     @cached_property
     def _store(self) -> Store:
         store = Store(self._settings.data, self._settings.store_memory_mb)
+        set_capacity(store, self._limits)
         return self._opened.enter_context(closing(store))
 
     @cached_property
@@ -50,11 +52,15 @@ class LocalAccess:
 
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
         self._freshen()
-        return run_query(self._store, sql, as_sent(params), self._limits)
+        return run_fixed_query(self._store, sql, as_sent(params), self._limits)
+
+    def run_sql(self, sql: str) -> Result:
+        self._prepare_for_sql()
+        return run_query(self._store, sql, {}, self._limits)
 
     @contextmanager
     def stream(self, sql: str, params: Mapping[str, Any]) -> Iterator[pa.RecordBatchReader]:
-        self._freshen()
+        self._prepare_for_sql()
         with closing(Stream(self._store, sql, as_sent(params), self._limits)) as stream:
             yield pa.RecordBatchReader.from_batches(stream.schema, stream)
 
@@ -113,6 +119,11 @@ class LocalAccess:
             self._catch_up()
         else:
             _ = self._store
+
+    def _prepare_for_sql(self) -> None:
+        # The query process starts while the store opens.
+        find_pool(self._limits).warm_up()
+        self._freshen()
 
     def _freshen(self) -> None:
         if not self._drained:

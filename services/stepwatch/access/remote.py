@@ -48,6 +48,9 @@ class RemoteAccess:
     def query(self, sql: str, params: Mapping[str, Any]) -> Result:
         return self._fetch("/v1/query", {"sql": sql, "typed_params": encode_params(params)})
 
+    def run_sql(self, sql: str) -> Result:
+        return self.query(sql, {})
+
     def stream(
         self, sql: str, params: Mapping[str, Any]
     ) -> AbstractContextManager[pa.RecordBatchReader]:

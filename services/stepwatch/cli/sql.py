@@ -27,7 +27,7 @@ def sql(
     if style is Format.TABLE:
         # Printed once the folder is free again, since a pager can block for long.
         with connect(settings) as access:
-            result = access.query(text, {})
+            result = access.run_sql(text)
         print_result(result, style)
     else:
         with connect(settings) as access, access.stream(text, {}) as reader:

@@ -1,10 +1,8 @@
 """Users' own rules: a query, each of whose rows is an alert for as long as it is returned."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
-
-import duckdb
 
 from stepwatch.alert_settings import Rules, SqlRule
 from stepwatch.alerts.contract import Context, Finding, Key, Rule, State
@@ -41,17 +39,11 @@ class UsersRule(Rule):
             yield from _run(self._store, self._settings, context, now)
 
 
-def _takes_now(store: Store, sql: str) -> bool:
-    """A query that cannot be parsed is explained when it is run."""
-    with store.cursor() as db, suppress(duckdb.Error):
-        return any("now" in each.named_parameters for each in db.extract_statements(sql))
-    return False
-
-
 def _run(store: Store, rule: SqlRule, context: Context, now: datetime) -> Iterator[Finding]:
     """Raises `BadInputError` before any finding, so a failure resolves nothing."""
-    params = {"now": now} if _takes_now(store, rule.sql) else {}
-    result = run_query(store, rule.sql, params, _LIMITS, as_of=now if context.replay else None)
+    limits = replace(_LIMITS, is_live_rule=context.replay is None)
+    as_of = now if context.replay else None
+    result = run_query(store, rule.sql, {}, limits, as_of, optional_params={"now": now})
     if "job" not in result.table.column_names:
         raise BadInputError("its query must return a column named job")
     if result.truncated:

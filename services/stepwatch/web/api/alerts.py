@@ -11,6 +11,7 @@ from stepwatch.alerts.silences import Silence, save_silence
 from stepwatch.queries.guard import Result
 from stepwatch.store.database import Store
 from stepwatch.web.api.query import Answer, answer
+from stepwatch.web.api.streaming import make_query_threads
 
 
 class Backtest(BaseModel):
@@ -22,7 +23,7 @@ class Backtest(BaseModel):
 
 
 def alert_routes(store: Store, settings: AlertSettings) -> APIRouter:
-    router = APIRouter()
+    router, in_thread = APIRouter(), make_query_threads()
 
     @router.post("/v1/silences")
     def put_silence(silence: Silence) -> Silence:
@@ -31,8 +32,11 @@ def alert_routes(store: Store, settings: AlertSettings) -> APIRouter:
         return silence
 
     @router.post("/v1/backtest", response_model=Answer)
-    def run_backtest(body: Backtest, accept: Annotated[str, Header()] = "") -> Response:
+    async def run_backtest(body: Backtest, accept: Annotated[str, Header()] = "") -> Response:
         """The alerts that stored history would have fired. Nothing is changed."""
+        return await in_thread(lambda: replay(body, accept))
+
+    def replay(body: Backtest, accept: str) -> Response:
         table = backtest(store, body.settings or settings, body.job, body.rule)
         return answer(Result(table, truncated=False), accept)
 

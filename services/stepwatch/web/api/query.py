@@ -8,10 +8,11 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from stepwatch.queries.guard import Limits, Result, run_query
+from stepwatch.queries.pool import set_capacity
 from stepwatch.queries.stream import Stream
 from stepwatch.store.database import Store
 from stepwatch.store.render import ARROW, plain_rows
-from stepwatch.web.api.streaming import ClosingResponse
+from stepwatch.web.api.streaming import ClosingResponse, make_query_threads
 from stepwatch.wire.ipc import write_stream
 from stepwatch.wire.params import decode_params
 
@@ -36,18 +37,25 @@ class Answer(BaseModel):
 
 
 def query_routes(store: Store, limits: Limits) -> APIRouter:
-    router = APIRouter()
+    """From now on, the store's SQL rules share the capacity of `limits` too."""
+    set_capacity(store, limits)
+    router, in_thread = APIRouter(), make_query_threads()
 
     @router.post("/v1/query", response_model=Answer, responses={200: {"content": {ARROW: {}}}})
-    def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
+    async def query(body: Query, accept: Annotated[str, Header()] = "") -> Response:
         """Run one read-only SELECT. The `Stepwatch-Truncated` header says if it was cut."""
-        return answer(run_query(store, body.sql, body.values(), limits), accept)
+        return await in_thread(
+            lambda: answer(run_query(store, body.sql, body.values(), limits), accept)
+        )
 
     @router.post(
         "/v1/query/stream", response_class=Response, responses={200: {"content": {ARROW: {}}}}
     )
-    def stream(body: Query) -> Response:
+    async def stream(body: Query) -> Response:
         """Every row of one SELECT, as an Arrow stream. Its last batch says how the query ended."""
+        return await in_thread(lambda: open_stream(body))
+
+    def open_stream(body: Query) -> Response:
         rows = Stream(store, body.sql, body.values(), limits)
         return ClosingResponse(write_stream(rows.schema, rows), ARROW, rows.close)
 

@@ -1,10 +1,20 @@
-"""Answers too large for memory."""
+"""Answers that may wait long for their turn, or are too large for memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
+from anyio import CapacityLimiter, to_thread
+from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
+
+_MOST_WAITING = 100
+
+
+def make_query_threads() -> Callable[[Callable[[], Response]], Awaitable[Response]]:
+    """Runs a handler outside the server's few threads, which waiting queries would use up."""
+    return partial(to_thread.run_sync, limiter=CapacityLimiter(_MOST_WAITING))
 
 
 class ClosingResponse(StreamingResponse):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fastapi.responses import HTMLResponse
 
 from stepwatch.http.tokens import Tokens
-from stepwatch.queries.guard import Limits, run_query
+from stepwatch.queries.guard import Limits, run_fixed_query
 from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
@@ -80,7 +80,8 @@ class Pages:
     """None if there is no login."""
 
     def query(self, sql: str, params: Mapping[str, Any]) -> pa.Table:
-        return run_query(self.store, sql, params, self.limits).table
+        """Only for the pages' own SQL. A user's goes to `run_query`."""
+        return run_fixed_query(self.store, sql, params, self.limits).table
 
     def rows(self, sql: str, **params: Any) -> list[dict[str, Any]]:
         return fetch(self.query, sql, **params)

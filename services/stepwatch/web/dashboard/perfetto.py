@@ -3,15 +3,16 @@
 import heapq
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from dataclasses import replace
 from itertools import count, groupby
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
 from stepwatch.errors import BadInputError
-from stepwatch.queries.stream import Stream
+from stepwatch.queries.guard import run_fixed_query
 from stepwatch.web.dashboard.pages import Pages
 
 _Row = dict[str, Any]
@@ -42,9 +43,9 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             )
         [step] = found
         span = {"since": step.pop("since"), "until": step.pop("until")}
-        # A stream, since a large graph has more ops than a query may return.
-        with closing(Stream(pages.store, _OPS, key | span, pages.limits)) as stream:
-            ops = [op for batch in stream for op in batch.to_pylist()]
+        # A large graph has more ops than a query may return.
+        every_row = replace(pages.limits, rows=sys.maxsize)
+        ops = run_fixed_query(pages.store, _OPS, key | span, every_row).table.to_pylist()
         number = step_id if step["step"] is None else step["step"]
         names = (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:50] for name in (job, run, worker))
         file_name = f"trace-{'-'.join(names)}-step-{number}.json"

@@ -17,7 +17,7 @@ from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.queries.guard import run_query
 from stepwatch.queries.stream import Stream
 from stepwatch.store.render import plain_rows, write_csv
-from stepwatch.web.api.streaming import ClosingResponse
+from stepwatch.web.api.streaming import ClosingResponse, make_query_threads
 from stepwatch.web.cookbook import read_cookbook
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
@@ -57,6 +57,7 @@ class Shown:
 def add_routes(router: APIRouter, pages: Pages) -> None:
     # Only a migration changes the tables, and none runs while pages are served.
     tables: list[dict[str, Any]] = []
+    in_thread = make_query_threads()
 
     def editor(sql: str, shown: Shown | None = None, error: Exception | None = None) -> Response:
         if not tables:
@@ -74,9 +75,9 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         )
 
     @router.get("/sql")
-    def follow_link(request: Request, q: str = "") -> Response:
+    async def follow_link(request: Request, q: str = "") -> Response:
         """Another site's page may fill in a query, but only the user may run it."""
-        return editor(q) if request.state.is_foreign else show_result(q)
+        return await in_thread(lambda: editor(q) if request.state.is_foreign else show_result(q))
 
     def show_result(q: str) -> Response:
         try:
@@ -86,21 +87,26 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         return editor(q, shown)
 
     @router.post("/sql")
-    def submit(form: Form) -> Response:
+    async def submit(form: Form) -> Response:
         """The editor always posts, since only here is it known whether the query fits a URL."""
         sql = _typed_query(form)
-        return RedirectResponse(link("sql", q=sql), 303) if _fits_a_link(sql) else show_result(sql)
+        if _fits_a_link(sql):
+            return RedirectResponse(link("sql", q=sql), 303)
+        return await in_thread(lambda: show_result(sql))
 
     @router.get("/sql.csv")
-    def download(q: str = "") -> Response:
+    async def download(q: str = "") -> Response:
+        return await in_thread(lambda: start_download(q))
+
+    def start_download(q: str) -> Response:
         try:
             return _stream_csv(pages, q)
         except (BadInputError, UnavailableError) as error:
             return editor(q, error=error)
 
     @router.post("/sql.csv")
-    def download_posted(form: Form) -> Response:
-        return download(_typed_query(form))
+    async def download_posted(form: Form) -> Response:
+        return await download(_typed_query(form))
 
 
 def _typed_query(form: dict[str, str]) -> str:

@@ -1,0 +1,1 @@
+"""What runs inside a query process. It holds no store, and may be killed at any moment."""

@@ -1,0 +1,84 @@
+"""Runs one user's query, and sends its rows in pieces that the store's process can afford."""
+
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow as pa
+
+from stepwatch.errors import BadInputError
+from stepwatch.queries.limits import explain, too_large, too_much_disk, too_much_memory
+from stepwatch.queries.messages import Channel, Ended, Request, Rows
+from stepwatch.queries.process.check import check
+from stepwatch.queries.process.mirror import Mirror
+from stepwatch.queries.process.rewind import rewind
+
+_PIECE_BYTES = 8 << 20
+_OUT_OF_MEMORY = ("Out of Memory Error", "std::bad_alloc", "MemoryError")
+
+
+def answer(mirror: Mirror, request: Request, channel: Channel) -> Ended:
+    """When it returns, no scan of the query is left running."""
+    try:
+        _run(mirror, request, channel)
+    except BadInputError as error:
+        return Ended(error)
+    except MemoryError:
+        return Ended(too_much_memory(), can_go_on=False)
+    # An error that comes up while fetching arrives through Arrow, as one of its own.
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        text = str(error)
+        if any(sign in text.partition("\n")[0] for sign in _OUT_OF_MEMORY):
+            is_disk = "max_temp_directory_size" in text
+            return Ended(too_much_disk() if is_disk else too_much_memory(), can_go_on=False)
+        is_broken = isinstance(error, duckdb.FatalException) or "INTERNAL Error" in text
+        return Ended(explain(error), can_go_on=not is_broken)
+    return Ended()
+
+
+def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
+    checked = check(mirror.db, request.sql)
+    params = {name: v for name, v in request.optional_params.items() if name in checked.params}
+    db = mirror.open_empty() if checked.only_describes else mirror.db
+    db.execute("BEGIN TRANSACTION READ ONLY")
+    try:
+        if request.as_of is not None:
+            rewind(db, request.as_of)
+        rows = db.sql(request.sql, params=params | dict(request.params))
+        with rows.to_arrow_reader(request.batch_rows) as reader:
+            _send(reader, request, channel)
+    finally:
+        db.execute("ROLLBACK")
+
+
+def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> None:
+    sent_rows = sent_bytes = 0
+    for batch in reader:
+        if request.most_rows is not None:
+            batch = batch.slice(0, request.most_rows - sent_rows)
+        for piece in _split(batch):
+            sent_rows, sent_bytes = sent_rows + piece.num_rows, sent_bytes + piece.nbytes
+            if piece.nbytes > request.result_mb << 20:
+                raise too_large("a row of the result", request.result_mb)
+            if request.most_rows is not None and sent_bytes > request.result_mb << 20:
+                raise too_large("the result", request.result_mb)
+            channel.send(Rows(batch.num_rows < request.batch_rows), _pack(reader.schema, [piece]))
+        if sent_rows == request.most_rows:
+            break
+    if not sent_rows:
+        channel.send(Rows(may_be_last=True), _pack(reader.schema, []))
+
+
+def _split(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    if batch.nbytes <= _PIECE_BYTES or batch.num_rows <= 1:
+        yield batch
+    else:
+        yield from _split(batch.slice(0, batch.num_rows // 2))
+        yield from _split(batch.slice(batch.num_rows // 2))
+
+
+def _pack(schema: pa.Schema, batches: list[pa.RecordBatch]) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, schema) as stream:
+        for batch in batches:
+            stream.write_batch(batch)
+    return sink.getvalue()

@@ -1,0 +1,95 @@
+"""Refuses any text but one SELECT that reads the store's own tables."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from stepwatch.errors import BadInputError
+
+_QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "CTE_NODE", "RECURSIVE_CTE_NODE"}
+_SCHEMAS = {"main", "internal", "information_schema", "pg_catalog"}
+_TABLE_FUNCTIONS = {
+    *("range", "generate_series", "unnest", "repeat", "json_each", "json_tree"),
+    *("duckdb_tables", "duckdb_views", "duckdb_columns", "duckdb_schemas", "duckdb_functions"),
+    *("duckdb_types", "duckdb_keywords", "pragma_table_info", "pragma_database_size"),
+}
+_FILE_LIKE = re.compile(r"[./\\*]")
+_READ_ONLY = "only one SELECT statement can be run; the store is read-only"
+
+
+@dataclass(frozen=True)
+class Checked:
+    params: set[str]
+    # Whether it asks for columns, as DESCRIBE does, and for no table's rows.
+    only_describes: bool
+
+
+def check(db: DuckDBPyConnection, sql: str) -> Checked:
+    """A statement's type is not enough: a SELECT can hold a COPY, or call `checkpoint()`."""
+    if "\0" in sql or sql.encode(errors="replace").decode() != sql:
+        raise BadInputError("the query holds a NUL or a character that is not valid Unicode")
+    [(serialized,)] = db.execute("SELECT json_serialize_sql(?::VARCHAR)", [sql]).fetchall()
+    try:
+        tree = json.loads(serialized)
+    except RecursionError as error:
+        raise BadInputError("the query is nested too deeply") from error
+    if tree["error"] and tree["error_type"] == "parser":
+        raise BadInputError(f"Parser Error: {' '.join(tree['error_message'].split())}")
+    if tree["error"] or len(tree["statements"]) != 1:
+        raise BadInputError(_READ_ONLY)
+    for node in _objects(tree):
+        kind = node.get("type")
+        if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _QUERY_NODES:
+            raise BadInputError(_READ_ONLY)
+        if kind == "TABLE_FUNCTION":
+            name = node["function"].get("function_name", "")
+            if name.lower() not in _TABLE_FUNCTIONS:
+                raise BadInputError(f"the table function {name} is not allowed")
+        if kind in ("BASE_TABLE", "SHOW_REF"):
+            _check_table(node["qualified_name"].get("path", []))
+    [statement] = tree["statements"]
+    return Checked(
+        params={each["key"].lower() for each in statement["named_param_map"]},
+        only_describes=_only_describes(statement),
+    )
+
+
+def _only_describes(statement: dict[str, Any]) -> bool:
+    sources = [
+        node
+        for node in _objects(statement, leaf=_describes)
+        if node.get("type") in ("BASE_TABLE", "SHOW_REF", "TABLE_FUNCTION")
+    ]
+    return bool(sources) and all(map(_describes, sources))
+
+
+def _describes(node: dict[str, Any]) -> bool:
+    if node.get("type") == "TABLE_FUNCTION":
+        return bool(node["function"]["function_name"].lower() == "pragma_table_info")
+    return node.get("show_type") in ("DESCRIBE", "SHOW")
+
+
+def _check_table(path: list[str]) -> None:
+    # DuckDB reads a table that it does not know as a file, joining the parts with dots.
+    if any(_FILE_LIKE.search(part) for part in path) or any(
+        part and part.lower() not in _SCHEMAS for part in path[:-1]
+    ):
+        raise BadInputError(f"{'.'.join(path)} is not a table of the store; files cannot be read")
+
+
+def _objects(
+    tree: Any, leaf: Callable[[dict[str, Any]], bool] = lambda node: False
+) -> Iterator[dict[str, Any]]:
+    pending = [tree]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            yield item
+            if not leaf(item):
+                pending.extend(item.values())
+        elif isinstance(item, list):
+            pending.extend(item)
