@@ -4,7 +4,7 @@ import os
 import re
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -14,10 +14,14 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
 from stepwatch import config
 from stepwatch.alert_settings import AlertSettings
+from stepwatch.config import kafka as kafka_config
+from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import BadInputError, UsageError
 
 
@@ -65,12 +69,6 @@ def _default_data() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "stepwatch"
 
 
-def _upper(value: Any) -> Any:
-    return value.upper() if isinstance(value, str) else value
-
-
-T = TypeVar("T")
-Upper = Annotated[T, BeforeValidator(_upper)]
 Address = Annotated[str, AfterValidator(_address)]
 Site = Annotated[str, AfterValidator(_site)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
@@ -97,21 +95,39 @@ class Settings(BaseModel):
     kafka: str | None = Field(
         None, description="Kafka brokers, as `HOST:PORT,...`. Unset, the topics are embedded."
     )
-    kafka_security: Upper[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]] = Field(
-        "PLAINTEXT", description="`PLAINTEXT`, `SSL`, `SASL_PLAINTEXT` or `SASL_SSL`."
+    kafka_security: str = Field(
+        KafkaOptions.security, description="`PLAINTEXT`, `SSL`, `SASL_PLAINTEXT` or `SASL_SSL`."
     )
-    kafka_mechanism: Upper[Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]] = Field(
-        "SCRAM-SHA-512", description="For SASL: `PLAIN`, `SCRAM-SHA-256` or `SCRAM-SHA-512`."
+    kafka_mechanism: str = Field(
+        KafkaOptions.mechanism,
+        description="For SASL: `PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512`, `OAUTHBEARER` or "
+        "`AWS_MSK_IAM`. See [Kafka](kafka.md).",
     )
-    kafka_username: str | None = Field(None, description="For SASL.")
-    kafka_password: SecretStr | None = Field(None, description="For SASL.")
+    kafka_username: str | None = Field(None, description="For `PLAIN` and SCRAM.")
+    kafka_password: SecretStr | None = Field(None, description="For `PLAIN` and SCRAM.")
+    kafka_oauth_url: str | None = Field(None, description="For `OAUTHBEARER`: the token endpoint.")
+    kafka_oauth_client_id: str | None = Field(None, description="For the token endpoint.")
+    kafka_oauth_client_secret: SecretStr | None = Field(None, description="For the token endpoint.")
+    kafka_oauth_scope: str | None = Field(
+        None, description="The scopes to ask the token endpoint for, separated by spaces."
+    )
+    kafka_oauth_token_file: Path | None = Field(
+        None, description="Instead of an endpoint: a file with a token that another program renews."
+    )
+    kafka_oauth_extensions: str | None = Field(
+        None, description="SASL extensions to send with the token, as `name=value,name=value`."
+    )
     kafka_ca_file: Path | None = Field(None, description="PEM. Unset, the system's authorities.")
     kafka_cert_file: Path | None = Field(None, description="A client certificate, as PEM.")
     kafka_key_file: Path | None = Field(None, description="Its key, unless that file holds it.")
-    kafka_create_topics: bool = Field(True, description="Whether to make missing topics.")
-    kafka_partitions: int = Field(4, ge=1, description="For the topics that it makes.")
+    kafka_create_topics: bool = Field(
+        KafkaOptions.create_topics, description="Whether to make missing topics."
+    )
+    kafka_partitions: int = Field(
+        KafkaOptions.partitions, description="For the topics that it makes."
+    )
     kafka_replication: int | None = Field(
-        None, ge=1, description="For the topics that it makes. Unset, the brokers' default."
+        None, description="For the topics that it makes. Unset, the brokers' default."
     )
     kafka_group: str | None = Field(
         None, description="The consumer group that mirrors progress. Unset, the topic prefix."
@@ -224,6 +240,11 @@ class Settings(BaseModel):
     )
     diagnose: bool = Field(True, description="Client: look for the leaking line when memory grows.")
     trace_every: int = Field(0, description="Client: profile every Nth step; 0 is never.")
+
+    @field_validator(*kafka_config.NAMES, mode="before")
+    @classmethod
+    def _parse_kafka(cls, value: object, info: ValidationInfo) -> Any:
+        return kafka_config.parse(info.field_name or "", value)
 
     def was_given(self, name: str) -> bool:
         return name in self.model_fields_set

@@ -3,7 +3,8 @@
 import pytest
 from kafka.errors import UnknownTopicOrPartitionError
 
-from stepwatch.config.kafka import KafkaOptions
+from stepwatch.config.kafka import NAMES, KafkaOptions
+from stepwatch.errors import BadInputError, UsageError
 from stepwatch.settings import Settings, load
 from stepwatch.topics.kafka.cluster import Cluster
 from stepwatch.topics.kafka.provision import find_topics
@@ -11,25 +12,73 @@ from stepwatch.topics.transport import Transport
 
 
 def test_text_and_settings_give_the_same_options(monkeypatch):
-    assert set(KafkaOptions.NAMES) == {n for n in Settings.model_fields if n.startswith("kafka_")}
+    assert set(NAMES) == {n for n in Settings.model_fields if n.startswith("kafka_")}
     assert Transport.of(load()).options == KafkaOptions()
     text = {
         "kafka_security": "sasl_ssl",
         "kafka_password": "hunter2",
+        "kafka_oauth_client_secret": "hunter2\n",
         "kafka_create_topics": "false",
         "kafka_replication": "3",
     }
     for name, value in text.items():
         monkeypatch.setenv(f"STEPWATCH_{name.upper()}", value)
-    wanted = KafkaOptions("SASL_SSL", password="hunter2", create_topics=False, replication=3)
+    wanted = KafkaOptions(
+        "SASL_SSL",
+        password="hunter2",
+        oauth_client_secret="hunter2",
+        create_topics=False,
+        replication=3,
+    )
     assert KafkaOptions.of(text) == Transport.of(load()).options == wanted
     assert "hunter2" not in repr(wanted)
 
 
-@pytest.mark.parametrize("name", ["kafka_security", "kafka_create_topics", "kafka_partitions"])
-def test_unusable_value_is_named(name):
-    with pytest.raises(ValueError, match=name):
-        KafkaOptions.of({name: "-1"})
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("kafka_security", "hunter2"),
+        ("kafka_mechanism", "hunter2"),
+        ("kafka_create_topics", "hunter2"),
+        ("kafka_partitions", -1),
+        ("kafka_replication", 0),
+        ("kafka_oauth_url", "http://login.invalid/hunter2"),
+        ("kafka_oauth_url", "https://me:hunter2@login.invalid/token"),
+        ("kafka_oauth_url", "https://login.invalid:hunter2/token"),
+        ("kafka_oauth_url", "file:///hunter2"),
+        ("kafka_oauth_extensions", "hunter2"),
+        ("kafka_oauth_extensions", "auth=hunter2"),
+    ],
+)
+def test_services_and_clients_refuse_a_value_in_the_same_words(name, value):
+    with pytest.raises(BadInputError, match=f"^setting {name}: use ") as by_client:
+        KafkaOptions.of({name: value})
+    with pytest.raises(UsageError) as by_service:
+        load(**{name: value})
+    assert str(by_client.value) == str(by_service.value)
+    assert "hunter2" not in str(by_client.value)
+
+
+OAUTH = {"security": "SASL_SSL", "mechanism": "OAUTHBEARER"}
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"security": "SSL", "ca_file": "absent.pem"}, "kafka_ca_file absent.pem"),
+        ({"security": "SSL", "cert_file": "absent.pem"}, "kafka_cert_file absent.pem"),
+        ({"security": "SASL_SSL", "username": "me"}, "kafka_password"),
+        ({"security": "SASL_SSL", "oauth_token_file": "token"}, "kafka_mechanism=OAUTHBEARER"),
+        ({"mechanism": "OAUTHBEARER"}, "kafka_security=SASL_SSL"),
+        ({"security": "SASL_PLAINTEXT", "mechanism": "AWS_MSK_IAM"}, "kafka_security=SASL_SSL"),
+        (OAUTH, "either kafka_oauth_url or kafka_oauth_token_file"),
+        (OAUTH | {"oauth_url": "http://127.0.0.1:1", "oauth_token_file": "token"}, "either"),
+        (OAUTH | {"oauth_url": "http://127.0.0.1:1"}, "kafka_oauth_client_secret"),
+    ],
+)
+def test_unusable_settings_are_named_before_connecting(values, named):
+    with pytest.raises(UsageError, match=named):
+        Cluster("127.0.0.1:1", KafkaOptions(**values))
 
 
 class EmptyCluster:

@@ -1,8 +1,7 @@
-"""TLS, SCRAM and ACLs, on a real broker that permits nothing by default."""
+"""TLS, SCRAM, OAUTHBEARER and ACLs, on a real broker that permits nothing by default."""
 
 import base64
 import logging
-import subprocess
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -20,23 +19,16 @@ from kafka.admin import (
 )
 
 from stepwatch.config.kafka import KafkaOptions
-from stepwatch.errors import DeniedError, UnavailableError, UsageError
+from stepwatch.errors import DeniedError, UnavailableError
 from stepwatch.topics.contract import topic_names
 from stepwatch.topics.transport import Transport
 from tests.support.broker import Broker
+from tests.support.certificates import make_certificate
 from tests.support.pipeline import Pipeline, make_step
-from tests.support.programs import free_port, need, wait_until
+from tests.support.programs import free_port, wait_until
+from tests.support.token_endpoint import CLIENT_SECRET, TokenEndpoint, make_token
 
 PASSWORD = "correct-horse-battery"
-
-
-def make_certificate(folder, name):
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    flags = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
-    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [need("openssl"), *flags, *names, "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
-    return str(certificate), str(key)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +40,10 @@ def secured(tmp_path_factory):
     keys.write_text((folder / "broker.key").read_text() + (folder / "broker.pem").read_text())
     sasl, mutual = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+    oauth = (
+        "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+        'unsecuredValidatorAllowableClockSkewMs="30000";'
+    )
     broker = Broker(
         folder,
         [f"SASL_SSL://{sasl}", f"SSL://{mutual}"],
@@ -55,7 +51,10 @@ def secured(tmp_path_factory):
         "listener.security.protocol.map="
         "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL\n"
         "super.users=User:ANONYMOUS;User:CN=client\n"
-        "sasl.enabled.mechanisms=SCRAM-SHA-512\n"
+        "sasl.enabled.mechanisms=SCRAM-SHA-512,OAUTHBEARER\n"
+        f"listener.name.sasl_ssl.oauthbearer.sasl.jaas.config={oauth}\n"
+        # With this, the broker ends a connection whose token has expired.
+        "listener.name.sasl_ssl.oauthbearer.connections.max.reauth.ms=3600000\n"
         f"listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config={login}\n"
         "listener.name.ssl.ssl.client.auth=required\n"
         f"ssl.keystore.type=PEM\nssl.keystore.location={keys}\n"
@@ -169,14 +168,61 @@ def test_client_certificate_is_a_login(secured, site):
         assert len(reader.extents()) == 16
 
 
-@pytest.mark.parametrize(
-    ("values", "named"),
-    [
-        ({"kafka_security": "ssl", "kafka_ca_file": "absent.pem"}, "kafka_ca_file absent.pem"),
-        ({"kafka_security": "ssl", "kafka_cert_file": "absent.pem"}, "kafka_cert_file absent.pem"),
-        ({"kafka_security": "sasl_ssl", "kafka_username": "me"}, "kafka_password"),
-    ],
-)
-def test_unusable_settings_are_named_before_connecting(secured, site, values, named):
-    with pytest.raises(UsageError, match=named):
-        Transport(secured.sasl, site.data, site.prefix, KafkaOptions.of(values)).reader()
+@pytest.fixture
+def endpoint():
+    with closing(TokenEndpoint()) as endpoint:
+        yield endpoint
+
+
+def oauth_settings(secured, site, settings):
+    permit(secured, "TOPIC", site.prefix, "READ", "WRITE")
+    permit(secured, "GROUP", site.prefix, "READ")
+    make_topics(secured, site.prefix)
+    return {"kafka_security": "sasl_ssl", "kafka_ca_file": secured.options.ca_file, **settings}
+
+
+def test_connections_outlive_their_tokens_and_no_token_is_logged(secured, site, endpoint, caplog):
+    endpoint.seconds = 4
+    options = KafkaOptions.of(oauth_settings(secured, site, endpoint.settings()))
+    ours = Transport(secured.sasl, site.data, site.prefix, options)
+    with caplog.at_level(logging.DEBUG), closing(Pipeline(site.data, ours)) as pipeline:
+        pipeline.send_steps([make_step(1)])
+        # The idle producer asks for these by itself, so its first token is then long expired.
+        count = len(endpoint.issued)
+        wait_until(lambda: len(endpoint.issued) >= count + 2)
+        endpoint.seconds = 600
+        pipeline.send_steps([make_step(2)])
+        assert pipeline.value("SELECT count(*) FROM steps") == 2
+    assert "Bootstrap complete" in caplog.text
+    for secret in (CLIENT_SECRET, *endpoint.issued):
+        assert secret not in caplog.text + repr(ours)
+
+
+def test_job_without_pydantic_publishes_with_a_token(secured, site, endpoint):
+    settings = oauth_settings(secured, site, endpoint.settings()) | {"kafka": secured.sasl}
+    env = {f"STEPWATCH_{name.upper()}": value for name, value in settings.items()}
+    program = """
+        import sys
+        sys.modules["pydantic"] = None
+        import stepwatch
+        with stepwatch.init("train") as run, run.step():
+            pass
+    """
+    assert site.job(program, env=env).wait(120) == 0
+    with closing(Pipeline(site.data, transport(secured, site))) as pipeline:
+        pipeline.drain()
+        assert pipeline.tuples("SELECT job FROM steps") == [("train",)]
+
+
+def test_expired_token_in_a_file_is_refused_until_it_is_replaced(secured, site, tmp_path):
+    path = tmp_path / "token"
+    path.write_text(expired := make_token(-50))
+    values = {"kafka_mechanism": "oauthbearer", "kafka_oauth_token_file": path}
+    options = KafkaOptions.of(oauth_settings(secured, site, values))
+    ours = Transport(secured.sasl, site.data, site.prefix, options)
+    with pytest.raises(UnavailableError, match=r"refused the login of the token in .*expiry") as no:
+        ours.reader()
+    assert expired not in str(no.value)
+    path.write_text(make_token(600) + "\n")
+    with closing(ours.reader()) as reader:
+        assert len(reader.extents()) == 4

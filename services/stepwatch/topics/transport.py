@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from stepwatch.config.kafka import KafkaOptions
-from stepwatch.topics.contract import Publisher, Reader
+from stepwatch.topics.contract import BatchPublisher, Reader
 from stepwatch.topics.embedded import EmbeddedPublisher, EmbeddedReader
 
 if TYPE_CHECKING:
@@ -23,10 +23,10 @@ class Transport:
 
     @classmethod
     def of(cls, settings: "Settings") -> Self:
-        options = KafkaOptions.of({name: getattr(settings, name) for name in KafkaOptions.NAMES})
+        options = KafkaOptions.of(dict(settings))
         return cls(settings.kafka, settings.data, settings.topic_prefix, options)
 
-    def publisher(self) -> Publisher:
+    def publisher(self) -> BatchPublisher:
         if self.kafka is None:
             return EmbeddedPublisher(self.data, self.prefix)
         from stepwatch.topics.kafka.publisher import KafkaPublisher

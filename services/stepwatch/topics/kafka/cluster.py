@@ -9,9 +9,12 @@ from typing import Any
 
 from kafka import errors
 from kafka.net.compat import KafkaNetClient
+from kafka.net.manager import KafkaConnectionManager
+from kafka.net.selector import NetworkSelector
 
 from stepwatch.config.kafka import KafkaOptions
-from stepwatch.errors import BadInputError, DeniedError, UnavailableError, UsageError
+from stepwatch.errors import BadInputError, DeniedError, UnavailableError
+from stepwatch.topics.kafka.login import choose_login, make_tls
 
 CONNECT_MS = 5_000
 REQUEST_MS = 10_000
@@ -31,7 +34,8 @@ class Cluster:
         self._servers = [server.strip() for server in brokers.split(",") if server.strip()]
         if not self._servers or not all(map(_has_port, self._servers)):
             raise BadInputError(f"Kafka's brokers must be HOST:PORT,... and not {brokers!r}")
-        self._tls = _make_tls(options) if options.security.endswith("SSL") else None
+        self._tls = make_tls(options) if options.security.endswith("SSL") else None
+        self._login = choose_login(options)
         self._config = {
             "bootstrap_servers": self._servers,
             "client_id": "stepwatch",
@@ -40,26 +44,27 @@ class Cluster:
             "reconnect_backoff_max_ms": 1_000,
             "security_protocol": options.security,
             "ssl_context": self._tls,
-            **_make_login(options),
         }
 
     def connect(self, kind: Callable[..., Any], **config: object) -> Any:
         """One of kafka-python's three clients. Raises `UnavailableError`."""
+        login = self._login.prepare()
         networks = []
 
         def make_network(**settings: object) -> Any:
-            networks.append(KafkaNetClient(**settings))
-            _fail_on_refused_login(networks[-1]._manager)
-            return networks[-1]
+            selector = NetworkSelector(**settings)
+            network = KafkaNetClient(selector, _Connections(selector, **settings))
+            networks.append((selector, network))
+            return network
 
         with self.explained():
             try:
-                return kind(**self._config, **config, kafka_client=make_network)
+                return kind(**self._config, **login, **config, kafka_client=make_network)
             except BaseException as error:
                 # A constructor that raises leaves its thread and sockets behind.
-                for network in networks:
+                for selector, network in networks:
                     with suppress(Exception):
-                        network._net.stop()
+                        selector.stop()
                         network.close()
                 if isinstance(error, errors.KafkaTimeoutError):
                     raise self._diagnose() from error
@@ -71,10 +76,8 @@ class Cluster:
         try:
             yield
         except errors.SaslAuthenticationFailedError as error:
-            raise DeniedError(
-                f"Kafka at {self.brokers} refused the login of {self.options.username!r}: "
-                "check kafka_username, kafka_password and kafka_mechanism"
-            ) from error
+            self._login.note_refusal()
+            raise DeniedError(f"Kafka at {self.brokers} {self._describe_refusal()}") from error
         except errors.UnsupportedSaslMechanismError as error:
             raise DeniedError(
                 f"Kafka at {self.brokers} does not offer {self.options.mechanism}: "
@@ -82,13 +85,20 @@ class Cluster:
             ) from error
         except errors.AuthorizationError as error:
             raise self.deny(action) from error
+        except errors.IncompatibleBrokerVersion as error:
+            raise UnavailableError(
+                f"Kafka at {self.brokers} is too old, or is not a broker: "
+                "Stepwatch needs Kafka 2.4 or later"
+            ) from error
         except (errors.KafkaError, OSError) as error:
             reason = " ".join(str(error).split())[:300]
             raise UnavailableError(f"cannot reach Kafka at {self.brokers}: {reason}") from error
 
     def deny(self, action: str) -> DeniedError:
-        who = repr(self.options.username) if self.options.username else "this client"
-        return DeniedError(f"Kafka at {self.brokers} does not permit {who} to {action}")
+        return DeniedError(f"Kafka at {self.brokers} does not permit {self._login.who} to {action}")
+
+    def _describe_refusal(self) -> str:
+        return f"refused the login of {self._login.who}: {self._login.advice}"
 
     def _diagnose(self) -> UnavailableError:
         """kafka-python reports a refused port and a bad certificate alike, as a time-out."""
@@ -107,10 +117,7 @@ class Cluster:
                         self._tls.wrap_socket(plain, server_hostname=host).close()
                     if self.options.security.startswith("SASL"):
                         # kafka-python drops a refusal that it reads together with the hang-up.
-                        reason += (
-                            f"; or it refused the login of {self.options.username!r}: "
-                            "check kafka_username, kafka_password and kafka_mechanism"
-                        )
+                        reason += f"; or it {self._describe_refusal()}"
             except ssl.SSLCertVerificationError as error:
                 return DeniedError(
                     f"cannot trust the certificate of Kafka at {server} "
@@ -121,74 +128,25 @@ class Cluster:
         return UnavailableError(f"cannot reach Kafka at {self.brokers}: {reason}")
 
 
-def _fail_on_refused_login(manager: Any) -> None:
+class _Connections(KafkaConnectionManager):  # type: ignore[misc]
     """Left alone, bootstrap tries a wrong password again and again, and reports a time-out."""
-    get_connection = manager.get_connection
-    refusals: list[Exception] = []
 
-    def note(error: Exception) -> None:
-        if isinstance(error, _LOGIN_ERRORS):
-            refusals.append(error)
+    _refusal: Exception | None = None
 
-    def get_watched_connection(*arguments: object, **options: object) -> Any:
-        if manager.bootstrapped:
-            return get_connection(*arguments, **options)
-        if refusals:
-            raise refusals[0]
-        connection = get_connection(*arguments, **options)
-        connection.init_future.add_errback(note)
+    def get_connection(self, *arguments: object, **options: object) -> Any:
+        if self.bootstrapped:
+            return super().get_connection(*arguments, **options)
+        if self._refusal:
+            raise self._refusal
+        connection = super().get_connection(*arguments, **options)
+        connection.init_future.add_errback(self._note_failure)
         return connection
 
-    manager.get_connection = get_watched_connection
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, _LOGIN_ERRORS):
+            self._refusal = error
 
 
 def _has_port(server: str) -> bool:
     port = server.rpartition(":")[2]
     return ":" in server and port.isdecimal() and int(port) < 1 << 16
-
-
-def _make_tls(options: KafkaOptions) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    setting = f"kafka_ca_file {options.ca_file}"
-    try:
-        if options.ca_file:
-            context.load_verify_locations(options.ca_file)
-        else:
-            context.load_default_certs()
-        if options.cert_file:
-            setting = f"kafka_cert_file {options.cert_file} with its unencrypted key"
-            # Without a password, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(options.cert_file, options.key_file, password="")
-    except OSError as error:
-        raise UsageError(f"cannot load {setting}: {error.strerror}") from error
-    return context
-
-
-class _Password(str):
-    """kafka-python logs its whole configuration at DEBUG."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return "'***'"
-
-
-def _make_login(options: KafkaOptions) -> dict[str, str]:
-    if not options.security.startswith("SASL"):
-        return {}
-    if not options.username or not options.password:
-        raise UsageError(
-            f"kafka_security={options.security} needs kafka_username and kafka_password"
-        )
-    # At DEBUG, these two print every request, the login among them.
-    for name in ("kafka.net.connection", "kafka.protocol.parser"):
-        logging.getLogger(name).addFilter(_is_above_debug)
-    return {
-        "sasl_mechanism": options.mechanism,
-        "sasl_plain_username": options.username,
-        "sasl_plain_password": _Password(options.password),
-    }
-
-
-def _is_above_debug(record: logging.LogRecord) -> bool:
-    return record.levelno > logging.DEBUG
