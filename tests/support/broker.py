@@ -1,4 +1,4 @@
-"""A real Apache Kafka broker on loopback, from Maven Central's jars, with its default limits."""
+"""Real Apache Kafka brokers on loopback, from Maven Central's jars, with their default limits."""
 
 import base64
 import hashlib
@@ -7,11 +7,13 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.programs import ROOT, free_port, missing, need, wait_until
 
 POM = Path(__file__).with_name("kafka-pom.xml")
+OLD_POM = Path(__file__).with_name("kafka-old-pom.xml")
 JAVA_FLAGS = [
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
@@ -28,51 +30,27 @@ def find_java():
     return java
 
 
-def fetch_jars():
-    folder = ROOT / ".tools" / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
+def fetch_jars(source=POM):
+    folder = ROOT / ".tools" / f"kafka-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             jars = Path(scratch, "jars")
             pom = Path(scratch, "pom.xml")
-            pom.write_bytes(POM.read_bytes())
+            pom.write_bytes(source.read_bytes())
             goal = ["dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
             subprocess.run([need("mvn"), "-q", "-B", "-f", pom, *goal], check=True)
             jars.rename(folder)
     return folder
 
 
-class Broker:
-    def __init__(self, folder, more_listeners=(), more_settings="", format_flags=()):
-        self._java = [find_java(), "-Xmx1g", *JAVA_FLAGS, "-cp", f"{fetch_jars()}/*"]
-        self.address, controller = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
-        listeners = [f"PLAINTEXT://{self.address}", f"CONTROLLER://{controller}", *more_listeners]
-        self._ports = [int(listener.rpartition(":")[2]) for listener in listeners]
-        self._log = folder / "broker.log"
-        self._settings = folder / "server.properties"
-        self._settings.write_text(
-            "process.roles=broker,controller\n"
-            "node.id=1\n"
-            f"controller.quorum.voters=1@{controller}\n"
-            f"listeners={','.join(listeners)}\n"
-            "controller.listener.names=CONTROLLER\n"
-            "offsets.topic.replication.factor=1\n"
-            "offsets.topic.num.partitions=1\n"
-            "transaction.state.log.replication.factor=1\n"
-            "transaction.state.log.min.isr=1\n"
-            "transaction.state.log.num.partitions=1\n"
-            f"log.dirs={folder / 'logs'}\n"
-            f"{more_settings}"
-        )
-        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", *format_flags]
-        subprocess.run([*self._java, *tool, "-c", self._settings], check=True, capture_output=True)
+class JavaServer:
+    def __init__(self, folder, command, ports):
+        self._command, self._ports, self._log = command, ports, folder / "server.log"
 
     def start(self):
         with self._log.open("a") as log:
-            self.process = subprocess.Popen(
-                [*self._java, "kafka.Kafka", self._settings], stdout=log, stderr=log
-            )
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
         # Listeners open one by one, and the first answers even if a later one ends the broker.
         wait_until(lambda: all(self._listens(port) for port in self._ports), 120)
 
@@ -90,3 +68,71 @@ class Broker:
             self._check_alive()
         self.process.kill()
         self.process.wait()
+
+
+def _java(pom):
+    return [find_java(), "-Xmx1g", *JAVA_FLAGS, "-cp", f"{fetch_jars(pom)}/*"]
+
+
+def _write_settings(folder, settings):
+    path = folder / "server.properties"
+    path.write_text(
+        "offsets.topic.replication.factor=1\n"
+        "offsets.topic.num.partitions=1\n"
+        "transaction.state.log.replication.factor=1\n"
+        "transaction.state.log.min.isr=1\n"
+        "transaction.state.log.num.partitions=1\n"
+        f"log.dirs={folder / 'logs'}\n{settings}"
+    )
+    return path
+
+
+class Broker(JavaServer):
+    """Node 1, which is its own controller, or node 2 beside the broker that it `joins`."""
+
+    def __init__(self, folder, more_listeners=(), more_settings="", format_flags=(), joins=None):
+        self.address = f"127.0.0.1:{free_port()}"
+        listeners = [f"PLAINTEXT://{self.address}", *more_listeners]
+        if joins:
+            self.controller, self.cluster = joins.controller, joins.cluster
+            role = "process.roles=broker\nnode.id=2\n"
+        else:
+            self.controller = f"127.0.0.1:{free_port()}"
+            self.cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            listeners.append(f"CONTROLLER://{self.controller}")
+            role = "process.roles=broker,controller\nnode.id=1\n"
+        settings = _write_settings(
+            folder,
+            f"{role}controller.quorum.voters=1@{self.controller}\n"
+            f"listeners={','.join(listeners)}\n"
+            f"controller.listener.names=CONTROLLER\n{more_settings}",
+        )
+        java = _java(POM)
+        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={self.cluster}", *format_flags]
+        subprocess.run([*java, *tool, "-c", settings], check=True, capture_output=True)
+        ports = [int(listener.rpartition(":")[2]) for listener in listeners]
+        super().__init__(folder, [*java, "kafka.Kafka", settings], ports)
+
+
+@contextmanager
+def old_broker(folder):
+    """The address of a Kafka from before topic ids, with the ZooKeeper that it needs."""
+    java, keeper_port, port = _java(OLD_POM), free_port(), free_port()
+    (keeper := folder / "zookeeper").mkdir()
+    (keeper / "zoo.cfg").write_text(
+        f"dataDir={keeper}\nclientPort={keeper_port}\nclientPortAddress=127.0.0.1\n"
+        "admin.enableServer=false\n"
+    )
+    settings = _write_settings(
+        folder,
+        f"zookeeper.connect=127.0.0.1:{keeper_port}\nlisteners=PLAINTEXT://127.0.0.1:{port}\n",
+    )
+    keeper_main = ["org.apache.zookeeper.server.ZooKeeperServerMain", keeper / "zoo.cfg"]
+    with ExitStack() as stack:
+        for server in (
+            JavaServer(keeper, [*java, *keeper_main], [keeper_port]),
+            JavaServer(folder, [*java, "kafka.Kafka", settings], [port]),
+        ):
+            server.start()
+            stack.callback(server.stop)
+        yield f"127.0.0.1:{port}"

@@ -4,7 +4,8 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, OffsetAndMetadata, TopicPartition
@@ -14,6 +15,9 @@ from stepwatch.config.kafka import KafkaOptions
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError
 from stepwatch.topics.contract import topic_names
+from stepwatch.topics.kafka.group import Group
+from stepwatch.topics.kafka.reader import KafkaReader
+from stepwatch.topics.transport import Transport
 from stepwatch.wire.envelope import Origin, Sealer
 from tests.support.pipeline import Pipeline, make_step, seal_steps, seal_trace
 from tests.support.programs import wait_until
@@ -33,14 +37,23 @@ def topic(kafka_site):
     return f"{kafka_site.prefix}.steps"
 
 
+@dataclass(frozen=True)
+class QuickTransport(Transport):
+    watch_seconds: float = 5
+
+    def reader(self):
+        group = partial(Group, beat_seconds=0.1, watch_seconds=self.watch_seconds)
+        return KafkaReader(self.kafka, self.prefix, self.options, group)
+
+
 @pytest.fixture
-def open_store(kafka_site, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.kafka.group._BEAT_SECONDS", 0.1)
+def open_store(kafka_site, tmp_path):
     with ExitStack() as stack:
 
-        def open_store(name="first", **options):
+        def open_store(name="first", watch_seconds=5, **options):
             chosen = KafkaOptions(**{"partitions": 1} | options)
-            transport = replace(kafka_site.transport, options=chosen)
+            where = kafka_site.kafka, kafka_site.data, kafka_site.prefix
+            transport = QuickTransport(*where, chosen, watch_seconds)
             return stack.enter_context(closing(Pipeline(tmp_path / name, transport)))
 
         yield open_store
@@ -195,23 +208,20 @@ def test_second_live_store_is_refused_unless_it_has_its_own_group(
     assert [store.value(STEPS) for store in (first, second, copy)] == [5, 5, 5]
 
 
-def test_of_two_stores_that_missed_each_other_the_later_stops(open_store, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.kafka.group.Group._watch", lambda *_: None)
-    with running(open_store()) as (_, earlier), running(open_store("second")) as (_, later):
+def test_of_two_stores_that_missed_each_other_the_later_stops(open_store):
+    first, second = open_store(), open_store("second", watch_seconds=0)
+    with running(first) as (_, earlier), running(second) as (_, later):
         assert "another live store" in str(later.exception(30))
         assert not earlier.done()
 
 
-def test_store_is_rebuilt_after_its_consumer_died_elsewhere(
-    open_store, admin, kafka_site, topic, monkeypatch
-):
-    monkeypatch.setattr("stepwatch.topics.kafka.group._WATCH_SECONDS", 0.5)
+def test_store_is_rebuilt_after_its_consumer_died_elsewhere(open_store, admin, kafka_site, topic):
     first, key = open_store(), TopicPartition(topic, 0)
     publish(first, 5)
     with running(first):
         mark = wait_until(lambda: (at := mirrored(admin, kafka_site.prefix).get(key)) and at[1])
     # A killed consumer leaves its last mark behind.
     admin.alter_group_offsets(kafka_site.prefix, {key: OffsetAndMetadata(5, mark, -1)})
-    rebuilt = open_store("rebuilt")
+    rebuilt = open_store("rebuilt", watch_seconds=0.5)
     rebuilt.drain()
     assert (rebuilt.value(STEPS), rebuilt.rows("FROM gaps")) == (5, [])

@@ -19,6 +19,7 @@ from stepwatch.consumer.write.workers import mark_lost, note_progress
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store.database import Store, is_conflict
 from stepwatch.topics.contract import Extent, Message, OffsetLostError, Partition, Position, Reader
+from stepwatch.topics.offline import describe_offline, keep_online
 
 log = logging.getLogger(__name__)
 
@@ -82,23 +83,28 @@ class Consumer:
                 self.problem = str(error)
                 stop.wait(_RETRY_SECONDS)
                 continue
-            if self.problem is not None:
-                log.info("ingest has resumed")
-                self.problem, self._listening_since = None, datetime.now(UTC)
-            if self._is_caught_up() and not self._left_over:
+            if (offline := describe_offline(self._extents)) != self.problem:
+                if offline:
+                    log.error("%s", offline)
+                else:
+                    log.info("ingest has resumed")
+                self.problem, self._listening_since = offline, datetime.now(UTC)
+            if self._has_read(keep_online(self._extents)) and not self._left_over:
                 pace = min(max(2 * self._busy_seconds, _COMMIT_SECONDS), _LONGEST_COMMIT_SECONDS)
                 stop.wait(began + pace - time.monotonic())
 
     def drain(self) -> None:
         """Store what the topics hold now. Raises `UnavailableError` instead of waiting."""
         self._refresh()
-        goal = self._extents
+        goal, at_first = keep_online(self._extents), describe_offline(self._extents)
         while any(
-            self._offsets[partition] < min(extent.end, self._extents[partition].end)
-            for partition, extent in goal.items()
-            if partition in self._extents
+            self._offsets[partition] < min(extent.end, goal[partition].end)
+            for partition, extent in keep_online(self._extents).items()
+            if partition in goal
         ):
             self._advance()
+        if offline := describe_offline(self._extents) or at_first:
+            raise UnavailableError(offline)
         self._tidy()
         self._trim()
 
@@ -118,7 +124,7 @@ class Consumer:
         """Whether everything that the topics hold now was dealt with in time."""
         asked_at = self._extents_asked_at = time.monotonic()
         with self._progress:
-            if not self._progress.wait_for(lambda: self._extents_as_of >= asked_at, seconds):
+            if not self._progress.wait_for(lambda: self._has_seen_all(asked_at), seconds):
                 return False
             ends = [Position(p, extent.end - 1) for p, extent in self._last_extents.items()]
         return self.wait_for(ends, asked_at + seconds - time.monotonic())
@@ -127,7 +133,7 @@ class Consumer:
         """Messages waiting on each topic, and the seconds within which all of them were sent."""
         lag: Counter[str] = Counter()
         with self._progress:
-            for partition, extent in self._last_extents.items():
+            for partition, extent in keep_online(self._last_extents).items():
                 lag[partition.topic] += max(extent.end - self._offsets[partition], 0)
             return dict(lag), time.monotonic() - self._stored_as_of
 
@@ -137,8 +143,11 @@ class Consumer:
             self._stored_as_of = self._looks.popleft()[0]
         self._progress.notify_all()
 
-    def _is_caught_up(self) -> bool:
-        return all(self._offsets[p] >= extent.end for p, extent in self._extents.items())
+    def _has_seen_all(self, since: float) -> bool:
+        return self._extents_as_of >= since and not describe_offline(self._last_extents)
+
+    def _has_read(self, extents: Mapping[Partition, Extent]) -> bool:
+        return all(self._offsets[p] >= extent.end for p, extent in extents.items())
 
     def _advance(self) -> None:
         self._store.trim_cache()
@@ -211,7 +220,8 @@ class Consumer:
             self._last_extents = extents
             if changed:
                 self._looks.clear()
-            self._looks.append((as_of, [(p, extent.end) for p, extent in extents.items()]))
+            if not describe_offline(extents):
+                self._looks.append((as_of, [(p, extent.end) for p, extent in extents.items()]))
             self._note_progress()
 
     def _tidy(self) -> None:
@@ -220,7 +230,7 @@ class Consumer:
         if abs(self._clock_offset - before) > _CLOCK_JUMP_SECONDS:
             # The clock was set, or the machine slept. Neither is a worker's silence.
             self._listening_since = datetime.now(UTC)
-        if self._extents and self._is_caught_up():
+        if self._extents and self._has_read(self._extents):
             as_of = datetime.now(UTC) - timedelta(seconds=time.monotonic() - self._extents_as_of)
             with self._writing() as db:
                 store_dead_letters(db, parts.take_overdue(db, as_of), as_of)

@@ -23,8 +23,6 @@ from stepwatch.topics.kafka.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 1.0
-_WATCH_SECONDS = 5.0
 _CLOSE_SECONDS = 2.0
 # Kafka makes its offsets topic at the first use of any group, and leaders move.
 _QUIET_SECONDS = 30.0
@@ -40,7 +38,18 @@ class _Mark(NamedTuple):
 class Group:
     """All of its calls to Kafka happen on a thread of its own."""
 
-    def __init__(self, cluster: Cluster, name: str, marked: Partition, store: str) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        name: str,
+        marked: Partition,
+        store: str,
+        beat_seconds: float = 1,
+        watch_seconds: float = 5,
+    ) -> None:
+        """Another store's mark is watched for `watch_seconds` before it counts as dead."""
+        self._beat_seconds = beat_seconds
+        self._watch_seconds = watch_seconds
         self._cluster = cluster
         self._name = name
         self._marked = TopicPartition(*marked)
@@ -56,7 +65,7 @@ class Group:
 
     def claim(self) -> None:
         """Waits a few seconds at most, and only if another store did not say that it stopped."""
-        self._settled.wait(_WATCH_SECONDS + _CLOSE_SECONDS)
+        self._settled.wait(self._watch_seconds + _CLOSE_SECONDS)
         self._refuse_if_second()
 
     def mirror(self, offsets: Mapping[Partition, int]) -> None:
@@ -86,7 +95,7 @@ class Group:
             except Exception as error:  # Whatever goes wrong here, ingest goes on.
                 self._settled.set()
                 self._warn(error)
-                self._closing.wait(_BEAT_SECONDS)
+                self._closing.wait(self._beat_seconds)
         self._settled.set()
 
     def _warn(self, error: Exception) -> None:
@@ -103,7 +112,7 @@ class Group:
             self._settled.set()
         while not self._rival:
             # Jitter keeps two consumers from always reading at the same moment.
-            if self._closing.wait(_BEAT_SECONDS * random.SystemRandom().uniform(0.5, 1)):
+            if self._closing.wait(self._beat_seconds * random.SystemRandom().uniform(0.5, 1)):
                 self._commit(admin, "")
                 return
             other = self._read_other(admin)
@@ -115,13 +124,13 @@ class Group:
                 self._commit(admin, json.dumps(self._mark._asdict()))
 
     def _watch(self, admin: KafkaAdminClient) -> None:
-        deadline = time.monotonic() + _WATCH_SECONDS
+        deadline = time.monotonic() + self._watch_seconds
         # A mark from this very folder is a dead process's, since we hold the folder's lock.
         while (other := self._read_other(admin)) and other.store != self._mark.store:
             if self._is_alive(other):
                 self._rival = other
                 return
-            if time.monotonic() > deadline or self._closing.wait(_BEAT_SECONDS / 4):
+            if time.monotonic() >= deadline or self._closing.wait(self._beat_seconds / 4):
                 return
 
     def _is_alive(self, other: _Mark) -> bool:

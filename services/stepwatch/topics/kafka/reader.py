@@ -17,43 +17,42 @@ from stepwatch.topics.contract import (
     Position,
     topic_names,
 )
-from stepwatch.topics.kafka.cluster import REQUEST_MS, Cluster
+from stepwatch.topics.kafka.cluster import Cluster
 from stepwatch.topics.kafka.group import Group
+from stepwatch.topics.kafka.leaders import Leaders
 from stepwatch.topics.kafka.provision import find_topics, warn_of_settings
+from stepwatch.topics.kafka.topic_ids import TopicIds
+from stepwatch.topics.offline import offline_extent
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 
-_LEADER_SECONDS = 0.1
 _FETCH_SECONDS = 0.05
 
 
-def _list_offsets(ask: Callable[..., Any], keys: list[TopicPartition]) -> dict[TopicPartition, int]:
-    deadline = time.monotonic() + REQUEST_MS / 1000
-    while True:
-        try:
-            return dict(ask(keys, REQUEST_MS))
-        except KeyError as error:
-            # That is how kafka-python says it knows no leader. It has asked for metadata by now.
-            if time.monotonic() > deadline:
-                raise errors.LeaderNotAvailableError(str(error)) from error
-            time.sleep(_LEADER_SECONDS)
-
-
 class KafkaReader:
-    def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
+    def __init__(
+        self,
+        brokers: str,
+        prefix: str,
+        options: KafkaOptions,
+        make_group: Callable[..., Group] = Group,
+    ) -> None:
         self._cluster = Cluster(brokers, options)
         self._prefix = prefix
         self._names = list(topic_names(prefix).values())
         self._topic_ids: dict[str, str] = {}
+        self._group_name = options.group or prefix
+        self._make_group = make_group
         self._group: Group | None = None
+        self._own_ids = TopicIds(self._cluster, f"{self._group_name}.topic-ids")
+        self._leaders = Leaders()
         self._consumer: Any = None
         self._polled_at = 0.0
         self._admin: Any = self._cluster.connect(KafkaAdminClient)
 
     def claim(self, store: str) -> None:
         if self._group is None:
-            name = self._cluster.options.group or self._prefix
             marked = Partition(topic_names(self._prefix)[TOPIC_STEPS], 0)
-            self._group = Group(self._cluster, name, marked, store)
+            self._group = self._make_group(self._cluster, self._group_name, marked, store)
         self._group.claim()
 
     def extents(self) -> dict[Partition, Extent]:
@@ -65,23 +64,33 @@ class KafkaReader:
                 self._admin.close()
                 self._admin = self._cluster.connect(KafkaAdminClient)
                 topics = find_topics(self._cluster, self._admin, self._names)
-            topic_ids = {topic["name"]: topic["topic_id"] for topic in topics}
+            topic_ids = self._identify(topics)
             if topic_ids != self._topic_ids:
                 warn_of_settings(self._admin, self._names)
                 self._close_consumer()
                 self._topic_ids = topic_ids
             self._consumer = self._consumer or self._connect_consumer()
-            keys = [
-                TopicPartition(topic["name"], partition["partition_index"])
+            leaders = {
+                TopicPartition(topic["name"], partition["partition_index"]): partition["leader_id"]
                 for topic in topics
                 for partition in topic["partitions"]
-            ]
-            starts = _list_offsets(self._consumer.beginning_offsets, keys)
-            ends = _list_offsets(self._consumer.end_offsets, keys)
-        return {
-            Partition(*key): Extent(f"kafka:{topic_ids[key.topic]}", starts[key], ends[key])
-            for key in keys
-        }
+            }
+            bounds = self._leaders.ask_bounds(self._consumer, leaders)
+        extents = {}
+        for key in leaders:
+            incarnation = f"kafka:{topic_ids[key.topic]}"
+            extents[Partition(*key)] = (
+                Extent(incarnation, *bounds[key]) if key in bounds else offline_extent(incarnation)
+            )
+        return extents
+
+    def _identify(self, topics: list[dict[str, Any]]) -> dict[str, str]:
+        ids = {topic["name"]: topic.get("topic_id") or "" for topic in topics}
+        lacking = [name for name, known in ids.items() if not known]
+        # A reader without a claim, such as a gateway's probe, stores no offsets and has no group.
+        if lacking and self._group:
+            ids |= self._own_ids.find(lacking)
+        return ids
 
     def _connect_consumer(self) -> KafkaConsumer:
         return self._cluster.connect(
@@ -138,7 +147,7 @@ class KafkaReader:
         return messages
 
     def tell(self) -> dict[Partition, int]:
-        # The public `position` may wait on the network.
+        # The public `position` walks every partition at each call, and may raise for a cut log.
         states = self._consumer._subscription.assignment.items()
         return {Partition(*key): state.position.offset for key, state in states if state.position}
 
@@ -156,6 +165,7 @@ class KafkaReader:
         self._consumer = None
 
     def _disconnect(self) -> None:
+        self._own_ids.close()
         self._close_consumer()
         if self._admin:
             self._admin.close()
