@@ -16,7 +16,7 @@ _TICK_SECONDS = 0.1
 # A process whose other threads hardly ran in the last tick has taken no memory in it.
 _IDLE_TICK_SECONDS, _IDLE_CPU_SECONDS = 0.25, 0.0005
 # How long a job that would have died at once is kept alive to report it.
-_LAST_WORDS_SECONDS = 2.0
+_LAST_REPORT_SECONDS = 2.0
 
 
 class Member(Protocol):
@@ -125,7 +125,7 @@ class Monitor:
         self._is_answering = True
         try:
             if listener.wait(0):
-                deadline = time.monotonic() + _LAST_WORDS_SECONDS * listener.is_fatal()
+                deadline = time.monotonic() + _LAST_REPORT_SECONDS * listener.is_fatal()
                 for member in self._members:
                     member.report_stop(max(deadline - time.monotonic(), 0))
         finally:

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwatch.reports.costs import MOST_TRACED_STEPS, Grouping
 from stepwatch.reports.latency import SteadySteps
-from stepwatch.reports.noise import Change, Estimate, Verdict, judge, level_noise
+from stepwatch.reports.noise import Change, Estimate, Verdict, compare_estimates, level_noise
 from stepwatch.reports.runs import Query, Run, fetch
 
 _CANDIDATES = 100
@@ -117,8 +117,10 @@ def compare_ops(
     host_drift = step_noise / step.value if step_noise and step.value else drift
     for lane, allowed in (("kernel", drift), ("host", host_drift), ("copy", drift), (None, 0.0)):
         section = "op_time" if lane else "op_memory"
-        judged = [_judge(section, a.phase, row, allowed) for row in rows if row["lane"] == lane]
-        changes += _largest([c for c in judged if c.change and not _is_noise(c)], top)
+        compared = [
+            _compare_row(section, a.phase, row, allowed) for row in rows if row["lane"] == lane
+        ]
+        changes += _largest([c for c in compared if c.change and not _is_noise(c)], top)
     return changes
 
 
@@ -128,7 +130,7 @@ def compare_step_operations(
     """The operations that ran inside these steps."""
     sql = _LARGEST_CHANGES.format(costs=_OPERATION_COSTS)
     rows = fetch(query, sql, **_steps(a, b, None), most=max(top, _CANDIDATES))
-    return _largest([_judge("operation", a.phase, row, drift) for row in rows], top)
+    return _largest([_compare_row("operation", a.phase, row, drift) for row in rows], top)
 
 
 def compare_calls(query: Query, a: Run, b: Run, drift: float) -> list[Change]:
@@ -147,7 +149,7 @@ def compare_calls(query: Query, a: Run, b: Run, drift: float) -> list[Change]:
         # A full list may only have cut it off.
         if (old or len(before) < _CANDIDATES) and (new or len(after) < _CANDIDATES):
             noise = level_noise(old, new, drift, tests=len(keys))
-            changes.append(judge("operation", *key, old, new, noise, detail="per call"))
+            changes.append(compare_estimates("operation", *key, old, new, noise, detail="per call"))
     return _largest(changes, len(changes))
 
 
@@ -160,7 +162,7 @@ def _steps(a: SteadySteps, b: SteadySteps, most: int | None) -> dict[str, Any]:
     return params
 
 
-def _judge(section: str, phase: str, row: dict[str, Any], drift: float) -> Change:
+def _compare_row(section: str, phase: str, row: dict[str, Any], drift: float) -> Change:
     sides = [(row[side] or [], row[f"steps_{side}"]) for side in "ab"]
     old, new = (
         Estimate.median_of(costs, len(costs) / steps) if costs else None for costs, steps in sides
@@ -171,7 +173,7 @@ def _judge(section: str, phase: str, row: dict[str, Any], drift: float) -> Chang
         noise += max(median(costs) / steps * (len(costs) < steps) for costs, steps in sides)
         if section == "op_time":
             noise = max(noise, _SMALLEST_SHARE_OF_LANE * row["lane_total"])
-    return judge(
+    return compare_estimates(
         section, phase, row["name"], old, new, noise, detail=row["detail"], lane=row["lane"]
     )
 

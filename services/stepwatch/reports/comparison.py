@@ -20,7 +20,7 @@ from stepwatch.reports.latency import (
     steady_steps,
 )
 from stepwatch.reports.memory import compare_peaks
-from stepwatch.reports.noise import Change, Verdict, judge, level_noise
+from stepwatch.reports.noise import Change, Verdict, compare_estimates, level_noise
 from stepwatch.reports.pace import Pace, estimate_paces
 from stepwatch.reports.pace_changes import TIME_A_STEP, PaceChanges, compare_paces
 from stepwatch.reports.runs import Query, Run, side_by_side
@@ -147,7 +147,7 @@ def _compare_latency(
     for name, old in a.estimates.items():
         new = b.estimates[name]
         noise = level_noise(old, new, drift, robust=name == "p50")
-        yield judge("latency", a.phase, name, old, new, noise, detail=kind)
+        yield compare_estimates("latency", a.phase, name, old, new, noise, detail=kind)
 
 
 def _unlike_runs(a: Run, b: Run) -> Iterator[str]:

@@ -115,7 +115,7 @@ def shared_kind(a: Mapping[bool, int], b: Mapping[bool, int]) -> bool | None:
 
 def steady_steps(query: Query, run: Run, phase: str, traced: bool, count: int) -> SteadySteps:
     """`count` is from `count_steps`, and is not 0."""
-    *parts, whole = fetch(
+    *blocks, whole = fetch(
         query,
         _STEADY,
         **run.key,
@@ -128,7 +128,7 @@ def steady_steps(query: Query, run: Run, phase: str, traced: bool, count: int) -
         latest=_LATEST_STEPS,
     )
     estimates = {
-        name: Estimate(whole[name], [row[name] for row in parts if row[block]], whole["steps"])
+        name: Estimate(whole[name], [row[name] for row in blocks if row[block]], whole["steps"])
         for name, block in (("p50", "block"), ("mean", "block"), ("p95", "tail_block"))
     }
     return SteadySteps(run, phase, estimates, tuple(map(tuple, whole["latest"])))

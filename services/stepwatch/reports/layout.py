@@ -116,7 +116,9 @@ def summary_tables(summary: Summary) -> list[Table]:
     tables = [
         _table(f"Workers{_cut(workers, summary.run.workers)}", workers),
         _table("Command", _commands(summary.workers)),
-        _table("Where the time goes, after warm-up", [_time_parts(pace) for pace in summary.pace]),
+        _table(
+            "Where the time goes, after warm-up", [_time_components(pace) for pace in summary.pace]
+        ),
         _table("Throughput", [row for pace in summary.pace if (row := _throughput(pace))]),
         _table("Step time", latency),
         _table(f"Latest metrics{_cut(metrics, summary.metric_count)}", metrics),
@@ -164,7 +166,7 @@ def _commands(workers: Sequence[Worker]) -> list[_Row]:
     ]
 
 
-def _time_parts(pace: Pace) -> _Row:
+def _time_components(pace: Pace) -> _Row:
     paused = f"{format_ms(pace.pause_ms)} ({pace.pause_percent:.0f}%)"
     return {
         "phase": pace.phase,

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from itertools import groupby
 
 from stepwatch.reports.latency import Counts, shared_kind
-from stepwatch.reports.noise import BLOCKS, Change, Estimate, judge, peak_noise
+from stepwatch.reports.noise import BLOCKS, Change, Estimate, compare_estimates, peak_noise
 from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
 _MOST_SORTED_ROWS = 20_000
@@ -140,7 +140,7 @@ def compare_peaks(
                 max((p.estimate for p in side.values()), key=lambda e: e.value, default=None)
                 for side in sides
             )
-            changes.append(judge("memory", phase, allocator, old, new, None))
+            changes.append(compare_estimates("memory", phase, allocator, old, new, None))
             continue
         traced = shared_kind(*({k: p.estimate.count for k, p in s.items()} for s in sides))
         if traced is None:
@@ -157,7 +157,7 @@ def compare_peaks(
         old, new = before.estimate, after.estimate
         kind = ("traced" if traced else "untraced") + (", lower bound" if before.is_bound else "")
         noise = peak_noise(old, new, drift)
-        changes.append(judge("memory", phase, allocator, old, new, noise, detail=kind))
+        changes.append(compare_estimates("memory", phase, allocator, old, new, noise, detail=kind))
     return changes, notes
 
 

@@ -36,8 +36,8 @@ class Estimate:
     @classmethod
     def median_of(cls, values: Sequence[float], scale: float = 1.0) -> Self:
         """`values` are in the order of time."""
-        parts = min(BLOCKS, len(values))
-        edges = [len(values) * part // parts for part in range(parts + 1)]
+        count = min(BLOCKS, len(values))
+        edges = [len(values) * block // count for block in range(count + 1)]
         blocks = [scale * median(values[start:end]) for start, end in pairwise(edges)]
         return cls(scale * median(values), blocks, len(values))
 
@@ -49,7 +49,7 @@ class Change:
     # pace, throughput, latency, memory, op_time, op_memory or operation.
     section: str
     phase: str | None
-    # The part of a step, the amount, the statistic, the allocator, the op or the operation.
+    # The component of a step, the amount, the statistic, the allocator, the op or the operation.
     name: str
     # Which steps were compared, the op's type, or what an operation's time is counted over.
     detail: str | None
@@ -75,7 +75,7 @@ class Change:
         return self.verdict in (Verdict.HIGHER, Verdict.LOWER) and not self.is_worse
 
 
-def judge(
+def compare_estimates(
     section: str,
     phase: str | None,
     name: str,

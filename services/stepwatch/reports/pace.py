@@ -179,14 +179,14 @@ def _estimate(timings: Timings, phase: _Row, amounts: list[_Row]) -> PaceEstimat
     if trains:
         steady, pauses = remove_pauses(timings, workers)
         steady = gather_cycles(steady)
-    parts = {
+    components = {
         "ms_per_step": steady.whole_ms if trains else steady.step_ms,
         "in_step_ms": steady.step_ms,
         "between_ms" if trains else "idle_ms": steady.gap_ms,
     }
     if not np.isnan(steady.sync_wait_ms).all():
-        parts["sync_wait_ms"] = np.nan_to_num(steady.sync_wait_ms)
-    times = _estimate_means(steady, parts)
+        components["sync_wait_ms"] = np.nan_to_num(steady.sync_wait_ms)
+    times = _estimate_means(steady, components)
     whole = times["ms_per_step"]
     rates = {
         row["name"]: _per_second(row["per_step"] * min(row["workers"], phase["at_once"]), whole)
@@ -214,7 +214,7 @@ def _estimate(timings: Timings, phase: _Row, amounts: list[_Row]) -> PaceEstimat
 
 
 def _estimate_means(
-    timings: Timings, parts: Mapping[str, NDArray[np.float64]]
+    timings: Timings, components: Mapping[str, NDArray[np.float64]]
 ) -> dict[str, Estimate]:
     """Entries that share a time, as those of one cycle do, stay in one block."""
     _, moments = np.unique(timings.at_micros, return_inverse=True)
@@ -228,7 +228,7 @@ def _estimate_means(
             (np.bincount(blocks, values * timings.steps) / sizes).tolist(),
             int(sizes.sum()),
         )
-        for name, values in parts.items()
+        for name, values in components.items()
     }
 
 

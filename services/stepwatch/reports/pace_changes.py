@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from stepwatch.reports.noise import Change, judge, level_noise
+from stepwatch.reports.noise import Change, compare_estimates, level_noise
 from stepwatch.reports.pace import AMOUNTS, PaceEstimates
 from stepwatch.units import format_ms
 
 TIME_A_STEP = "time a step"
 
-_PARTS = {
+_COMPONENTS = {
     "ms_per_step": TIME_A_STEP,
     "in_step_ms": "in the step",
     "sync_wait_ms": "of which waiting for ranks",
@@ -48,7 +48,7 @@ def compare_paces(
                 noise = level_noise(old, new, drift, robust=False)
                 detail = None if phase == "train" else "while busy"
                 found.changes.append(
-                    judge("throughput", phase, name, old, new, noise, detail=detail)
+                    compare_estimates("throughput", phase, name, old, new, noise, detail=detail)
                 )
                 if abs(b.amounts[name] / a.amounts[name] - 1) > _SAME_AMOUNT:
                     found.resized.setdefault(phase, name)
@@ -63,13 +63,13 @@ def compare_paces(
 
 
 def _compare_times(a: PaceEstimates, b: PaceEstimates, drift: float) -> Iterator[Change]:
-    for part, name in _PARTS.items():
-        if part in a.times and part in b.times:
-            old, new = a.times[part], b.times[part]
-            # A part drifts with the whole, so that a gap of microseconds may double unremarked.
+    for component, name in _COMPONENTS.items():
+        if component in a.times and component in b.times:
+            old, new = a.times[component], b.times[component]
+            # Each drifts with the whole, so that a gap of microseconds may double unremarked.
             share = a.pace.ms_per_step / old.value if old.value else 0
             noise = level_noise(old, new, drift * share, robust=False)
-            yield judge("pace", a.pace.phase, name, old, new, noise)
+            yield compare_estimates("pace", a.pace.phase, name, old, new, noise)
 
 
 def _describe_pauses(a: PaceEstimates, b: PaceEstimates) -> Iterator[str]:

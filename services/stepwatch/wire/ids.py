@@ -9,11 +9,11 @@ def random_id() -> int:
     return (int.from_bytes(os.urandom(8)) >> 2) + 1
 
 
-def derived_id(*parts: object) -> int:
-    """A positive 63-bit id that the same parts always give. Stores hold these: never change it."""
+def derived_id(*values: object) -> int:
+    """A positive 63-bit id that the same values always give. Stores hold these: never change it."""
     digest = hashlib.sha256()
-    for part in parts:
-        data = part if isinstance(part, bytes) else str(part).encode()
+    for value in values:
+        data = value if isinstance(value, bytes) else str(value).encode()
         digest.update(len(data).to_bytes(8))
         digest.update(data)
     return (int.from_bytes(digest.digest()[:8]) >> 1) or 1

@@ -104,9 +104,9 @@ class _Loops:
 def watch(torch: Any, lookup: Lookup) -> None:
     tell = _Loops(torch, lookup).tell
     _never_compile(torch, _Loops.tell)
-    parts = (_watch_optimizers, _watch_loaders, _watch_backward, _watch_scalers, _watch_autograd)
-    for part in parts:
-        shielded(part)(torch, tell)
+    hooks = (_watch_optimizers, _watch_loaders, _watch_backward, _watch_scalers, _watch_autograd)
+    for install in hooks:
+        shielded(install)(torch, tell)
 
 
 def _never_compile(torch: Any, function: Any) -> None:

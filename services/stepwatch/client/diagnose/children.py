@@ -1,4 +1,4 @@
-"""Has the workers that multiprocessing forks, such as a data loader's, look at themselves.
+"""Has the workers that multiprocessing forks, such as a data loader's, diagnose themselves.
 
 They use memray alone. Going through a child's objects would copy its parent's pages.
 """

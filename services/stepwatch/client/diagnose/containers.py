@@ -1,6 +1,6 @@
 """Finds the objects that keep a job's growing memory, by comparing two counts.
 
-Both functions run on a background thread while the job goes on. They call `breathe` every few
+Both functions run on a background thread while the job goes on. They call `yield_to_job` every few
 milliseconds, run none of the job's code, and keep none of its objects once they return.
 """
 
@@ -41,18 +41,18 @@ class Holder:
     """The parts that grew most, by which `LineWatch` finds them again."""
 
 
-def count_containers(breathe: Callable[[], None]) -> Counts:
-    return Count(None, False, raw.Pacer(breathe)).counts
+def count_containers(yield_to_job: Callable[[], None]) -> Counts:
+    return Count(None, False, raw.Pacer(yield_to_job)).counts
 
 
 def find_holders(
-    earlier: Counts | None, breathe: Callable[[], None]
+    earlier: Counts | None, yield_to_job: Callable[[], None]
 ) -> tuple[list[Holder], Counts]:
     """The heaviest by growth or turnover, and fresh counts.
 
     Without `earlier` they are the heaviest of all, and the counts are of no use for a comparison.
     """
-    pace = raw.Pacer(breathe)
+    pace = raw.Pacer(yield_to_job)
     count = Count(earlier, True, pace)
     changes = _without_new_items(count, earlier)
     count.containers.clear()

@@ -1,6 +1,6 @@
-"""Decides when a process looks at itself, and reports what it finds.
+"""Decides when a process diagnoses itself, and reports what it finds.
 
-The code that looks is imported when it is first needed, which for most jobs is never.
+The code that diagnoses is imported when it is first needed, which for most jobs is never.
 """
 
 import logging
@@ -24,12 +24,12 @@ from stepwatch.wire.v1.payload_pb2 import SITE_KIND_KEEPS, SITE_KIND_UNEXPLAINED
 log = logging.getLogger("stepwatch.diagnose")
 
 _TEST_SECONDS, _TEST_SHARE = 0.25, 0.02
-# The wait after the first look, which doubles each time. One that found no cause is retried sooner.
+# The wait after the first diagnosis, which doubles each time. One with no cause is retried sooner.
 _FIRST_WAIT_SECONDS, _FIRST_RETRY_SECONDS = 60, 5
-# Apart from those retries, looking takes at most this share of the time.
+# Apart from those retries, diagnosing takes at most this share of the time.
 _MOST_SHARE = 0.005
 _RETRIES = 2
-# What a look may take: the counts of a few million objects, and memray's tables.
+# What a diagnosis may take: the counts of a few million objects, and memray's tables.
 _LEAST_ROOM_BYTES = 100 << 20
 _LEAST_WATCH_SECONDS, _WATCH_SHARE = 5.0, 0.02
 _FINISH_SECONDS = 2.0
@@ -54,7 +54,7 @@ class Diagnoser:
         self._trends: dict[str, Trend] = defaultdict(Trend)
         self._latest: dict[str, Reading] = {}
         self._started_at = self._test_at = time.monotonic()
-        self._looks = self._misses = 0
+        self._diagnoses = self._misses = 0
         self._thread: threading.Thread | None = None
         self._hurry = threading.Event()
         self._keeping_lines: dict[str, Stack] = {}
@@ -79,18 +79,18 @@ class Diagnoser:
         }
         if rises and self._measure_room("host") >= _LEAST_ROOM_BYTES and not self._hurry.is_set():
             self._thread = threading.Thread(
-                target=self._look, args=[rises], name="stepwatch-diagnose", daemon=True
+                target=self._diagnose, args=[rises], name="stepwatch-diagnose", daemon=True
             )
             self._thread.start()
 
     def close(self, ran_out_of_memory: bool, latest: Mapping[str, Reading]) -> None:
-        """Ends a look that is under way, with what it has."""
+        """Ends a diagnosis that is under way, with what it has."""
         self._hurry.set()
         if self._thread is not None and self._thread.is_alive():
             self._thread.join(_FINISH_SECONDS)
         if ran_out_of_memory:
             try:
-                self._look_at_death(latest)
+                self._diagnose_at_death(latest)
             except Exception as error:
                 log.debug("no last diagnosis: %r", error)
 
@@ -100,7 +100,7 @@ class Diagnoser:
         rooms = (r.limit_bytes - r.peak_bytes for r in readings if r.limit_bytes)
         return min(rooms, default=math.inf)
 
-    def _look(self, rises: dict[str, Rise]) -> None:
+    def _diagnose(self, rises: dict[str, Rise]) -> None:
         start, paused = time.monotonic(), self.boundaries.paused_seconds
         steps, is_settled = self.boundaries.count, False
         try:
@@ -115,8 +115,8 @@ class Diagnoser:
         if not is_settled and self._misses <= _RETRIES:
             wait = float(_FIRST_RETRY_SECONDS << self._misses - 1)
         else:
-            wait = max(_FIRST_WAIT_SECONDS << self._looks, (cpu + paused) / _MOST_SHARE)
-            self._looks += 1
+            wait = max(_FIRST_WAIT_SECONDS << self._diagnoses, (cpu + paused) / _MOST_SHARE)
+            self._diagnoses += 1
         self._test_at = time.monotonic() + wait
         costs = {"wall": wall, "cpu": cpu, "paused": paused, "slowed": slowed}
         log.debug("diagnosed %s", costs, extra={f"{k}_seconds": v for k, v in costs.items()})
@@ -159,7 +159,7 @@ class Diagnoser:
         is_fragmentation = rises.keys() == {"host"} and "heap" in self._trends and not rated
         return is_fragmentation or any(site.stack for site in rated)
 
-    def _look_at_death(self, latest: Mapping[str, Reading]) -> None:
+    def _diagnose_at_death(self, latest: Mapping[str, Reading]) -> None:
         with importing:
             from stepwatch.client.diagnose.containers import find_holders
         holders, _ = find_holders(None, lambda: None)

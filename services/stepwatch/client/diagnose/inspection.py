@@ -1,4 +1,4 @@
-"""One look at a growing process, on a background thread. It leaves everything switched off."""
+"""One diagnosis of a growing process, on a background thread. It leaves everything switched off."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ _WINDOW_STEPS, _LEAST_WINDOW_STEPS = 20, 2
 _LEAST_WINDOW_SECONDS, _LONGEST_WINDOW_SECONDS = 0.2, 1.0
 _WATCHED_HOLDERS = 3
 _POLL_SECONDS = 0.01
-_BREATH_SECONDS = 0.002
+_YIELD_SECONDS = 0.002
 
 
 class Target(NamedTuple):
@@ -79,15 +79,15 @@ class Inspection:
 
     def _follow_holders(self) -> tuple[list[_Interval], dict[int, Stack]] | None:
         start, levels = self._read_clock(), self._read_levels()
-        counts = count_containers(self._breathe)
+        counts = count_containers(self._yield_to_job)
         self._track(self._window)
         if not self._wait_for_growth(levels):
             return None
         middle, levels = self._read_clock(), self._read_levels()
-        first, counts = find_holders(counts, self._breathe)
+        first, counts = find_holders(counts, self._yield_to_job)
         growing = sorted(first, key=lambda holder: -sum(holder.grown_bytes.values()))
         watched = [h for h in growing[:_WATCHED_HOLDERS] if self._matters(h, middle - start)]
-        watch = LineWatch(watched, self._breathe)
+        watch = LineWatch(watched, self._yield_to_job)
         try:
             watch.start()
             self._boundaries.on_each = watch.enter_thread
@@ -100,7 +100,7 @@ class Inspection:
         if not self._wait_for_growth(levels):
             return None
         end = self._read_clock()
-        second, _ = find_holders(counts, self._breathe)
+        second, _ = find_holders(counts, self._yield_to_job)
         return [_Interval(middle - start, first), _Interval(end - middle, second)], stacks
 
     def _matters(self, holder: Holder, length: float) -> bool:
@@ -165,8 +165,8 @@ class Inspection:
         while not is_over() and not self._hurry.wait(poll_seconds):
             pass
 
-    def _breathe(self) -> None:
-        self._hurry.wait(_BREATH_SECONDS)
+    def _yield_to_job(self) -> None:
+        self._hurry.wait(_YIELD_SECONDS)
 
 
 def _subtract(

@@ -111,10 +111,12 @@ class LineWatch:
     """Made, started and stopped on one background thread. Only `enter_thread` is the job's."""
 
     def __init__(
-        self, holders: Sequence[Holder], breathe: Callable[[], None] = lambda: time.sleep(0.001)
+        self,
+        holders: Sequence[Holder],
+        yield_to_job: Callable[[], None] = lambda: time.sleep(0.001),
     ) -> None:
         self._targets = [_Target(holder) for holder in holders]
-        self._breathe = breathe
+        self._yield_to_job = yield_to_job
         self._words = {word for target in self._targets for word in target.words}
         self._lines: dict[int, dict[int, _Line]] = {}
         self._open: dict[int, tuple[int, list[tuple[_Target, int, Any]]]] = {}
@@ -124,7 +126,7 @@ class LineWatch:
         """Does nothing if a debugger, coverage or another tracer is active."""
         self._tracer.start()
         if self._tracer.is_on:
-            _find_again(self._targets, raw.Pacer(self._breathe))
+            _find_again(self._targets, raw.Pacer(self._yield_to_job))
 
     def enter_thread(self) -> None:
         self._tracer.enter()

@@ -33,15 +33,15 @@ _instance_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_
 
 
 class Pacer:
-    """Calls `breathe` once for every few milliseconds of work, however often it is called."""
+    """Calls `yield_to_job` once for every few milliseconds of work, however often it is called."""
 
-    def __init__(self, breathe: Callable[[], None]) -> None:
-        self._breathe = breathe
+    def __init__(self, yield_to_job: Callable[[], None]) -> None:
+        self._yield_to_job = yield_to_job
         self._due = perf_counter() + 0.006
 
     def __call__(self) -> None:
         if perf_counter() >= self._due:
-            self._breathe()
+            self._yield_to_job()
             self._due = perf_counter() + 0.006
 
 

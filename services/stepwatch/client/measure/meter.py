@@ -11,15 +11,15 @@ from stepwatch.client.measure.peaks import Peaks
 from stepwatch.client.measure.pool import Pool
 
 # While no step ends, a higher peak is reported within a second, and anything else within ten.
-NEWS_SECONDS = 1.0
+NEW_HIGH_SECONDS = 1.0
 QUIET_SECONDS = 10.0
-_NEWS_SHARE, _NEWS_BYTES = 0.01, 1 << 20
+_HIGHER_SHARE, _HIGHER_BYTES = 0.01, 1 << 20
 _BACKGROUND_SHARE = 0.005
 
 
 def is_higher(reading: Reading, high_bytes: int) -> bool:
     """By enough to be worth a sample."""
-    return reading.peak_bytes > high_bytes + max(high_bytes * _NEWS_SHARE, _NEWS_BYTES)
+    return reading.peak_bytes > high_bytes + max(high_bytes * _HIGHER_SHARE, _HIGHER_BYTES)
 
 
 class Meter:
@@ -43,7 +43,7 @@ class Meter:
         start = self.peaks.read()
         if self.peaks.has_fallen_since(self._reported_read):
             between = self._since(self._reported_read)
-            if any(self._is_news(reading, reading.held_bytes) for reading in between):
+            if any(self._is_new_high(reading, reading.held_bytes) for reading in between):
                 self._report(self._complete(between, start))
         return start
 
@@ -53,7 +53,7 @@ class Meter:
 
     def tick(self) -> None:
         now = time.monotonic()
-        is_due = now >= max(self._reported_at, self._checked_at) + NEWS_SECONDS
+        is_due = now >= max(self._reported_at, self._checked_at) + NEW_HIGH_SECONDS
         if (is_due or not self._waiting) and self._budget.allows():
             self._budget.spend(self._read_others)
         if is_due:
@@ -65,13 +65,13 @@ class Meter:
         """Reports the time since the last reading, if its peak is higher than that one's."""
         read = self.peaks.read()
         readings = self._since(self._reported_read)
-        if even_if_calm or any(map(self._is_news, [*readings, *self._waiting.copy().values()])):
+        if even_if_calm or any(map(self._is_new_high, [*readings, *self._waiting.copy().values()])):
             self._report(self._complete(readings, read))
 
     def _since(self, read: int) -> list[Reading]:
         return self.peaks.since(read, self._pool.least_limit_bytes)
 
-    def _is_news(self, reading: Reading, floor_bytes: int = 0) -> bool:
+    def _is_new_high(self, reading: Reading, floor_bytes: int = 0) -> bool:
         last = self.latest.get(reading.allocator)
         return is_higher(reading, max(last.peak_bytes if last else 0, floor_bytes))
 

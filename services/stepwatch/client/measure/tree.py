@@ -8,7 +8,7 @@ import psutil
 from stepwatch.client.measure.children import Children
 from stepwatch.client.measure.gauge import Reading
 from stepwatch.client.measure.host import HostGauge
-from stepwatch.client.measure.meter import NEWS_SECONDS, QUIET_SECONDS, is_higher
+from stepwatch.client.measure.meter import NEW_HIGH_SECONDS, QUIET_SECONDS, is_higher
 from stepwatch.client.measure.pool import Pool
 
 
@@ -36,11 +36,11 @@ class TreeMeter:
 
     def is_due(self) -> bool:
         age = time.monotonic() - self._reported_at
-        has_news = any(
+        has_new_high = any(
             name not in self._reported or is_higher(reading, self._reported[name].peak_bytes)
             for name, reading in self._waiting.items()
         )
-        return age >= (NEWS_SECONDS if has_news else QUIET_SECONDS)
+        return age >= (NEW_HIGH_SECONDS if has_new_high else QUIET_SECONDS)
 
     def take(self) -> list[Reading]:
         """The latest levels, and the peaks since it was last called."""

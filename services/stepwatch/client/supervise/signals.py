@@ -23,7 +23,7 @@ PASSED_ON = (
     *(signal.SIGTSTP, signal.SIGCONT),
 )
 # A scheduler signals a job's processes one at a time.
-_STRAGGLER_SECONDS = 0.05
+_LATE_SIGNAL_SECONDS = 0.05
 _ANSWER_SECONDS = 5
 # It reads signal numbers, and says whether each is pending. If its input ends, the supervisor was
 # killed with SIGKILL, which is passed on too. `pkill -f stepwatch` must not match its command line.
@@ -82,7 +82,7 @@ class Signals:
     def was_sent_to_group(self, number: int) -> bool:
         if self._ask(number):
             return True
-        time.sleep(_STRAGGLER_SECONDS)
+        time.sleep(_LATE_SIGNAL_SECONDS)
         return self._ask(number)
 
     def suspend(self) -> None:

@@ -53,26 +53,26 @@ class Rows:
         )
 
     @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
-        """A trace that several parts hold is kept from the first."""
+    def join(cls, batches: Sequence["Rows"]) -> "Rows":
+        """A trace that several batches hold is kept from the first."""
         traces: dict[str, pa.Table] = {}
-        for part in parts:
-            new = part.traces
+        for batch in batches:
+            new = batch.traces
             if new and traces:
                 ids = new["internal.traces"]["trace_id"]
                 repeated = pc.is_in(ids, traces["internal.traces"]["trace_id"])
                 new = without_traces(new, ids.filter(repeated))
             traces = _join_by_name([traces, new])
         return cls(
-            pa.concat_tables(part.heartbeats for part in parts),
-            pa.concat_tables(part.steps for part in parts),
-            pa.concat_tables(part.memory for part in parts),
-            pa.concat_tables(part.operations for part in parts),
-            pa.concat_tables(part.drops for part in parts),
-            pa.concat_tables(part.sites for part in parts),
+            pa.concat_tables(batch.heartbeats for batch in batches),
+            pa.concat_tables(batch.steps for batch in batches),
+            pa.concat_tables(batch.memory for batch in batches),
+            pa.concat_tables(batch.operations for batch in batches),
+            pa.concat_tables(batch.drops for batch in batches),
+            pa.concat_tables(batch.sites for batch in batches),
             traces,
-            _join_by_name([part.debug for part in parts]),
-            _join_by_name([part.readings for part in parts]),
+            _join_by_name([batch.debug for batch in batches]),
+            _join_by_name([batch.readings for batch in batches]),
         )
 
 
@@ -81,9 +81,11 @@ def _set_column(table: pa.Table, name: str, values: Sequence[object]) -> pa.Tabl
     return table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
 
 
-def _join_by_name(parts: list[dict[str, pa.Table]]) -> dict[str, pa.Table]:
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {name: pa.concat_tables(part[name] for part in parts if name in part) for name in names}
+def _join_by_name(batches: list[dict[str, pa.Table]]) -> dict[str, pa.Table]:
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    return {
+        name: pa.concat_tables(batch[name] for batch in batches if name in batch) for name in names
+    }
 
 
 def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:

@@ -25,8 +25,8 @@ _DTYPES = {number: name for name, number in DataType.items()}
 
 def trace_ids(traces: Level, keys: pa.Table) -> Ints:
     names = (keys[name].to_pylist() for name in ("job", "run", "worker", "step_id"))
-    parts = zip(*names, traces["index"].to_pylist(), strict=True)
-    return np.array([derived_id(*identity) for identity in parts], np.int64)
+    identities = zip(*names, traces["index"].to_pylist(), strict=True)
+    return np.array([derived_id(*identity) for identity in identities], np.int64)
 
 
 def trace_tables(tree: Tree, keys: pa.Table, ids: Ints) -> dict[str, pa.Table]:
