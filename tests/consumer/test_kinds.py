@@ -59,7 +59,7 @@ def read_step(pipeline, step):
 
 @pytest.mark.parametrize("searched", [1000, 5])
 def test_later_step_adds_only_kinds_that_are_out_of_reach(pipeline, monkeypatch, searched):
-    monkeypatch.setattr("stepwatch.consumer.write.traces._SEARCHED_KINDS", searched)
+    monkeypatch.setattr("stepwatch.consumer.write.traces.SEARCHED_KINDS", searched)
     pipeline.send_trace(MLP, first := make_step())
     before = count_kinds(pipeline)
     pipeline.send_trace(MLP, second := make_step())
@@ -69,7 +69,7 @@ def test_later_step_adds_only_kinds_that_are_out_of_reach(pipeline, monkeypatch,
 
 @pytest.mark.parametrize("most", [1, 30_000, 1 << 20])
 def test_batch_in_chunks_stores_a_repeated_trace_once(pipeline, monkeypatch, most):
-    monkeypatch.setattr("stepwatch.consumer.ingest._WRITE_BYTES", most)
+    monkeypatch.setattr("stepwatch.consumer.ingest.WRITE_BYTES", most)
     monkeypatch.setattr("stepwatch.consumer.ingest.CHUNK_BYTES", 1)
     first, second, bad = make_step(), make_step(), make_step(id=0)
     pipeline.send(*(seal_trace(pipeline.sealer, MLP, s) for s in (first, bad, second, first)))

@@ -3,11 +3,12 @@ import random
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from statistics import fmean, median_low
+from unittest.mock import Mock
 
 import pytest
 
-from stepwatch.rollups import latency, refresh
-from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.rollups import latency
+from stepwatch.rollups.refresh import PassLimits, refresh_rollups
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEPS
@@ -185,9 +186,8 @@ def random_envelopes(noise, sealer):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, monkeypatch, seed):
-    if seed % 2:
-        monkeypatch.setattr(refresh, "_SLICE_SERIES_MINUTES", 8)
+def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, seed):
+    limits = PassLimits(slice_series_minutes=8) if seed % 2 else PassLimits()
     noise = random.Random(seed)
     envelopes = list(random_envelopes(noise, pipeline.sealer))
     noise.shuffle(envelopes)
@@ -196,7 +196,7 @@ def test_rollups_equal_a_recomputation_under_shuffled_arrival(pipeline, monkeypa
         pipeline.send(*envelopes[:count])
         envelopes = envelopes[count:]
         if noise.random() < 0.7 or not envelopes:
-            refresh_rollups(pipeline.store)
+            refresh_rollups(pipeline.store, limits=limits)
     assert_equals_recomputation(pipeline)
 
 
@@ -308,27 +308,28 @@ def test_times_scattered_over_centuries_hold_up_no_live_rollup(pipeline, monkeyp
     scattered = [make_step(started_at_micros=(2 * n + 1) * 10**12) for n in range(3000)]
     pipeline.send_steps(scattered, Origin("broken", "run", "0"))
     pipeline.send_steps([make_step()])
-    slices = []
-    real = refresh._refresh_slice
-    monkeypatch.setattr(refresh, "_refresh_slice", lambda *a: slices.append(real(*a)))
-    monkeypatch.setattr(refresh, "_PASS_SECONDS", 0)
+    transaction = Mock(wraps=pipeline.store.transaction)
+    monkeypatch.setattr(pipeline.store, "transaction", transaction)
     rolled = (
         "SELECT job, count(*) FROM rollup_latency WHERE window_minutes = 1 GROUP BY 1 ORDER BY 1"
     )
-    refresh_rollups(pipeline.store, datetime.fromtimestamp(START_MICROS / 1e6, UTC))
+    refresh_rollups(
+        pipeline.store, datetime.fromtimestamp(START_MICROS / 1e6, UTC), PassLimits(seconds=0)
+    )
     assert pipeline.tuples(rolled) == [("job", 1)]
     refresh_rollups(pipeline.store)
     assert pipeline.tuples(rolled) == [("broken", 3000), ("job", 1)]
-    assert len(slices) <= 3
+    assert 2 <= transaction.call_count <= 3
     assert Retention(pipeline.store).run(Ages(0, 0), datetime(2100, 1, 1, tzinfo=UTC)) == {}
 
 
-def test_large_fleets_minute_is_rolled_up_once_it_is_over(pipeline, monkeypatch):
-    monkeypatch.setattr(refresh, "_MOST_OPEN_SERIES", 1)
+def test_large_fleets_minute_is_rolled_up_once_it_is_over(pipeline):
     for worker in "01":
         pipeline.send_steps([make_step(0, 1), make_step(1, 61)], Origin("job", "run", worker))
     start = datetime.fromtimestamp(START_MICROS / 1e6, UTC)
     for seconds, minutes in ((30, 0), (62, 0), (66, 1), (126, 2)):
-        refresh_rollups(pipeline.store, start + timedelta(seconds=seconds))
+        refresh_rollups(
+            pipeline.store, start + timedelta(seconds=seconds), PassLimits(open_series=1)
+        )
         ends = "SELECT count(*) FROM rollup_jobs WHERE window_minutes = 1 AND window_end <= $now"
         assert pipeline.value(ends, now=start + timedelta(seconds=seconds + 5)) == minutes

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 from apprise import Apprise
 from apprise.plugins import jira, opsgenie, pagerduty
 
-from tests.support.receivers import _Server
+from tests.support.receivers import LoopbackServer
 
 URLS = {
     "pagerduty": "pagerduty://SECRET@SECRET",
@@ -60,7 +60,7 @@ class _Request(BaseHTTPRequestHandler):
         pass
 
 
-class Services(_Server):
+class Services(LoopbackServer):
     """`messages` has the texts that were accepted, and `incidents` all that were ever opened.
 
     Apprise's real plugins are pointed here, and no other host can be looked up or connected to.

@@ -13,7 +13,7 @@ import httpx
 from tests.support.programs import free_port, need, wait_until
 
 
-class _Server(socketserver.ThreadingTCPServer):
+class LoopbackServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, handler):
@@ -47,7 +47,7 @@ class _Post(BaseHTTPRequestHandler):
         pass
 
 
-class Webhook(_Server):
+class Webhook(LoopbackServer):
     """`messages` has the JSON bodies that it accepted, and `requests` all that it got.
 
     Set `status` to make it fail, and clear `answering` to make it hang.
@@ -83,7 +83,7 @@ class _Smtp(socketserver.StreamRequestHandler):
             self.wfile.write(b"250 ok\r\n")
 
 
-class Mailbox(_Server):
+class Mailbox(LoopbackServer):
     def __init__(self):
         super().__init__(_Smtp)
         self.url = f"mailto://{self.address}?from=stepwatch@example.com&to=team@example.com"

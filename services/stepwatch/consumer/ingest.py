@@ -27,7 +27,7 @@ BATCH_BYTES = 60 << 20
 CHUNK_BYTES = 12 << 20
 # Of rows. A batch of TensorFlow's steps makes about 50 MiB. One of bare nodes whose names never
 # repeat, as from a timeline, makes several times that, and is written in several goes.
-_WRITE_BYTES = 60 << 20
+WRITE_BYTES = 60 << 20
 _UNOPENED = -1
 
 
@@ -126,7 +126,7 @@ class _Batch:
         flattened: list[Rows] = []
         for chunk in self._flatten(self._cut(rows)):
             flattened.append(chunk if self._keeps_source else chunk.without_source())
-            if sum(each.count_trace_bytes() for each in flattened) >= _WRITE_BYTES:
+            if sum(each.count_trace_bytes() for each in flattened) >= WRITE_BYTES:
                 write_rows(self._db, Rows.join(flattened), self._heard_at)
                 flattened.clear()
         if flattened:

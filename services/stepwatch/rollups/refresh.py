@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import chain
+from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection
 
@@ -19,12 +20,9 @@ from stepwatch.store.database import Store
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
 # make it scan all that lies between them.
-_SLICE_SERIES_MINUTES = 20_000
 _SLICE_MINUTES = 5_000
 _GAP = timedelta(hours=2)
 _MOST_STRETCHES = 20
-_PASS_SECONDS = 5
-_MOST_OPEN_SERIES = 500
 _GRACE = timedelta(seconds=5)
 
 # Its end, and how many series changed in it.
@@ -44,29 +42,41 @@ _TABLES = [name for name in TABLES if name.startswith("rollup_")]
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
 
 
-def refresh_rollups(store: Store, now: datetime | None = None) -> None:
+class PassLimits(NamedTuple):
+    seconds: float = 5
+    slice_series_minutes: int = 20_000
+    open_series: int = 500
+    """A minute in which more series changed is rolled up only when it is over."""
+
+
+_USUAL_LIMITS = PassLimits()
+
+
+def refresh_rollups(
+    store: Store, now: datetime | None = None, limits: PassLimits = _USUAL_LIMITS
+) -> None:
     """Runs beside ingest, but not beside itself. What a crash interrupts stays marked.
 
     Given `now`, it starts with the times nearest to it and stops after a few seconds, so that no
     import and no wrong clock holds up the live rollups.
     """
-    deadline = time.monotonic() + _PASS_SECONDS
+    deadline = time.monotonic() + limits.seconds
     with store.cursor() as db:
         minutes = db.execute(_STALE_MINUTES).fetchall()
     if now is not None:
-        minutes = [minute for minute in minutes if not _can_wait(minute, now)]
+        minutes = [minute for minute in minutes if not _can_wait(minute, now, limits.open_series)]
     for stretch in _find_stretches(minutes, now):
-        for bounds in _slices(stretch):
+        for bounds in _slices(stretch, limits.slice_series_minutes):
             with store.rollup_lock, store.transaction() as db:
                 _refresh_slice(db, bounds)
             if now is not None and time.monotonic() > deadline:
                 return
 
 
-def _can_wait(minute: _Minute, now: datetime) -> bool:
+def _can_wait(minute: _Minute, now: datetime, most_series: int) -> bool:
     """Each pass reads an hour back, so a large fleet's minute is rolled up once, when over."""
     end, series = minute
-    return series > _MOST_OPEN_SERIES and -_GRACE < end - now <= timedelta(minutes=1)
+    return series > most_series and -_GRACE < end - now <= timedelta(minutes=1)
 
 
 def _find_stretches(minutes: list[_Minute], now: datetime | None) -> list[list[_Minute]]:
@@ -86,11 +96,11 @@ def _find_stretches(minutes: list[_Minute], now: datetime | None) -> list[list[_
     return [stretches[index], *sides[0], *sides[1]]
 
 
-def _slices(minutes: list[_Minute]) -> Iterator[windows.Bounds]:
+def _slices(minutes: list[_Minute], most_size: int) -> Iterator[windows.Bounds]:
     first = size = 0
     for index, (minute, series) in enumerate(minutes):
         size += series
-        full = size >= _SLICE_SERIES_MINUTES or index - first >= _SLICE_MINUTES
+        full = size >= most_size or index - first >= _SLICE_MINUTES
         if full or index == len(minutes) - 1:
             yield {"first": minutes[first][0], "last": minute}
             first, size = index + 1, 0

@@ -16,7 +16,7 @@ TORCH_CASES = """
     from torch.profiler import profile, schedule
     from stepwatch.client.adapters import profilers
     torch.set_num_threads(1)
-    profilers._OTHER_THREAD_SECONDS = 0.1
+    profilers.OTHER_THREAD_SECONDS = 0.1
 
     def work():
         torch.mm(torch.ones(2, 2), torch.ones(2, 2))

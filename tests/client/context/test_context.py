@@ -127,7 +127,7 @@ def test_worker_has_its_context_with_no_effort(site, stored, pipeline):
 
 def test_disk_that_hangs_holds_up_neither_init_nor_close(stored, monkeypatch):
     returned = threading.Event()
-    monkeypatch.setattr(command, "_find_git_folder", lambda _: returned.wait() and None)
+    monkeypatch.setattr(command, "find_git_commit", lambda *_: returned.wait() and "")
     try:
         with stepwatch.init("job"):
             pass

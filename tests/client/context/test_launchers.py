@@ -151,7 +151,7 @@ def cluster_machine(monkeypatch, tmp_path):
     lines = [f"10.0.0.1\t{h}.default.svc.cluster.local\t{h.partition('.')[0]}\n" for h in hosts]
     (tmp_path / "hosts").write_text("".join(lines))
     monkeypatch.setattr(schedulers, "HOSTS_FILE", tmp_path / "hosts")
-    monkeypatch.setattr(schedulers, "_has_terminal", lambda: False)
+    monkeypatch.setattr(schedulers, "TERMINAL_FILE", tmp_path / "tty")
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -207,8 +207,8 @@ def test_lone_processes_never_share_a_run(env):
     assert first.job != "bash"
 
 
-def test_scripts_at_the_terminal_of_a_wide_srun_are_separate_runs(monkeypatch):
-    monkeypatch.setattr(schedulers, "_has_terminal", lambda: True)
+def test_scripts_at_the_terminal_of_a_wide_srun_are_separate_runs():
+    schedulers.TERMINAL_FILE.touch()
     assert find_run(srun(0, 0, tasks=4) | {"SLURM_PTY_PORT": "1"}) is None
 
 

@@ -3,6 +3,7 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -171,7 +172,7 @@ class Driver:
         self.visible = visible
 
     def cuDeviceGet(self, device, ordinal):
-        device._obj.value = ordinal
+        ctypes.cast(device, ctypes.POINTER(ctypes.c_int))[0] = ordinal
         return 0 if ordinal < len(self.visible) else 101
 
     def cuDeviceGetName(self, name, size, device):
@@ -200,9 +201,10 @@ def show_cuda(monkeypatch, *visible):
 def measure(**arguments):
     """The model, and the last reading of each card."""
     records = []
+    earlier = set(threading.enumerate())
     meter = UtilizationMeter(records.append, **arguments)
     meter.close()
-    wait_until(lambda: not meter._thread.is_running())
+    wait_until(lambda: earlier.issuperset(threading.enumerate()))
     found = {device: percent for record in records for device, percent in record.percents.items()}
     found.pop("cpu", None)
     return meter.gpu_model, found

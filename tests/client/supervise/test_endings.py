@@ -160,13 +160,15 @@ def test_script_that_fails_after_training_fails_the_run(supervised, finish, stor
 
 def test_what_a_killed_job_spooled_is_sent(supervised, finish, stored, write):
     program = """
-        import os, stepwatch
-        from stepwatch.client.delivery.shipper import Shipper
-        Shipper._attempt_when_due = lambda self: __import__("time").sleep(1)
+        import gc, os, threading, stepwatch
+        from stepwatch.client.delivery.destination import Destination
+        from stepwatch.client.delivery.sender import Sender
+        Destination.open = lambda *_: threading.Event().wait()
         run = stepwatch.init()
         for _ in run.iterate(range(50)):
             pass
-        run._lookup().sender.flush(0)
+        [sender] = [each for each in gc.get_objects() if type(each) is Sender]
+        sender.flush(0)
         os.kill(os.getpid(), 9)"""
     finish(supervised("python", write("job.py", program)), -9)
     assert stored("SELECT count(*) FROM steps") == [(50,)]

@@ -2,11 +2,11 @@ import gzip
 import struct
 
 import pytest
+from crc32c import crc32c
 
 from stepwatch.errors import BadInputError
 from stepwatch.importers.errors import NoStepsError, UnknownFormatError
 from stepwatch.importers.files import read_file
-from stepwatch.importers.traces.event_file import _checksum
 from stepwatch.importers.traces.placement import Labels
 from stepwatch.wire.v1.event_file_pb2 import LoggedEvent
 from tests.support.programs import DATA
@@ -91,7 +91,9 @@ def test_no_flipped_byte_goes_unnoticed(log):
 def test_length_that_lies_is_not_allocated(log):
     path = log(("step1", None, STEP))
     length = struct.pack("<Q", 1 << 62)
-    path.write_bytes(path.read_bytes() + length + struct.pack("<I", _checksum(length)))
+    crc = crc32c(length)
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    path.write_bytes(path.read_bytes() + length + struct.pack("<I", masked))
     with pytest.raises(BadInputError, match="over 1 GiB"):
         list(steps(path))
 

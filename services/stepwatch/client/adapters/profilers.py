@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 _JOB_IS_PROFILING = "the job's own profiler is running"
-_OTHER_THREAD_SECONDS = 5
+OTHER_THREAD_SECONDS = 5
 
 
 class Profiler:
@@ -83,7 +83,7 @@ class _TorchProfiler(Profiler):
             with suppress(Exception):
                 ours._end(is_giving_way=True)
         elif not ours._is_overtaken:
-            seconds = _OTHER_THREAD_SECONDS if ours._pid == os.getpid() else 0
+            seconds = OTHER_THREAD_SECONDS if ours._pid == os.getpid() else 0
             ours._is_overtaken = not ours._ended.wait(seconds)
 
     def _end(self, is_giving_way: bool = False) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HOSTS_FILE = Path("/etc/hosts")
+TERMINAL_FILE = Path("/dev/tty")
 # Slurm names a job after its command, unless the user gives a name.
 _SHELL_JOBS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "interactive")
 # From here up, step ids mean the batch script, salloc's shell and the like.
@@ -109,7 +110,7 @@ def _read_subdomain(host: str) -> str | None:
 
 def _has_terminal() -> bool:
     try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
+        os.close(os.open(TERMINAL_FILE, os.O_RDONLY))
     except OSError:
         return False
     return True

@@ -13,7 +13,7 @@ from stepwatch.store.kinds import KINDS, Kinds
 
 # Labels that hold a counter make a kind of every row. So that a search never costs more than this,
 # an older kind is stored again.
-_SEARCHED_KINDS = 1_000_000
+SEARCHED_KINDS = 1_000_000
 
 _KNOWN_TRACES = """
     SELECT trace_id
@@ -44,7 +44,7 @@ def _number(db: DuckDBPyConnection, kinds: Kinds, values: pa.Table, rows: pa.Tab
     """Stores the kinds that are new, and returns the rows with numbers in place of digests."""
     [(last,)] = db.execute(f"SELECT coalesce(max(kind), 0) FROM {kinds.table}").fetchall()
     db.register("arriving", values.select(["digest"]))
-    query, oldest = _KNOWN_KINDS.format(table=kinds.table), last - _SEARCHED_KINDS
+    query, oldest = _KNOWN_KINDS.format(table=kinds.table), last - SEARCHED_KINDS
     known = db.sql(query, params={"oldest": oldest}).to_arrow_table()
     unknown = values.filter(pc.invert(pc.is_in(values["digest"], known["digest"])))
     if unknown.num_rows:

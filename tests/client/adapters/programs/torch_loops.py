@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import stepwatch
 from stepwatch.client.adapters import automatic
+from stepwatch.client.measure.meter import Meter
 
 WAIT_SECONDS = 0.03
 LOOPS = []
@@ -313,7 +314,8 @@ def only_loading():
 
 @loop
 def broken_client():
-    type(get_run()._lookup().meter).begin = None
+    get_run()
+    Meter.begin = None
     model, optimizer = make()
     return [train(model, optimizer, batch) for batch in load(4)]
 
