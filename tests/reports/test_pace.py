@@ -67,7 +67,7 @@ LOOPS = {
 @pytest.mark.parametrize("gathered", [False, True], ids=["short", "long"])
 def test_waiting_counts_and_pauses_are_set_apart(send, query, monkeypatch, gathered):
     if gathered:
-        monkeypatch.setattr("stepwatch.reports.pace._MOST_SINGLE_STEPS", 100)
+        monkeypatch.setattr("stepwatch.reports.pace.MOST_SINGLE_STEPS", 100)
     random = np.random.default_rng(0)
     for name, (step_ms, gap_ms, true_ms, pauses_ms) in LOOPS.items():
         jitter = random.normal(1, 0.02, (2, len(N)))
@@ -130,7 +130,7 @@ def test_run_without_gaps_is_compared_by_its_steps_alone(send, query, gate):
 @pytest.mark.parametrize("gathered", [False, True], ids=["short", "long"])
 def test_throughput_adds_up_workers_and_micro_batches(pipeline, send, query, monkeypatch, gathered):
     if gathered:
-        monkeypatch.setattr("stepwatch.reports.pace._MOST_SINGLE_STEPS", 100)
+        monkeypatch.setattr("stepwatch.reports.pace.MOST_SINGLE_STEPS", 100)
     batches = [{"samples": 8, "tokens": 1000}] * 2 + [{"samples": np.nan}]
     for worker in "012":
         run = send("r", looped([40] * 100, 10), worker=worker, logs=batches)

@@ -11,7 +11,7 @@ from stepwatch.reports.latency import Counts, shared_kind
 from stepwatch.reports.noise import BLOCKS, Change, Estimate, compare_estimates, peak_noise
 from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
-_MOST_SORTED_ROWS = 20_000
+MOST_SORTED_ROWS = 20_000
 _LONG = timedelta(minutes=2 * BLOCKS)
 _SLOTS_PER_POINT = 20
 # What the operating system and malloc give a process differs between launches of the same code.
@@ -164,7 +164,7 @@ def compare_peaks(
 def _peaks(query: Query, run: Run, counts: Counts) -> dict[tuple[str, str], dict[bool, _Peak]]:
     found: dict[tuple[str, str], dict[bool, _Peak]] = {}
     steps = sum(sum(kinds.values()) for kinds in counts.values())
-    is_long = steps > _MOST_SORTED_ROWS and run.last_seen_at - run.started_at > _LONG
+    is_long = steps > MOST_SORTED_ROWS and run.last_seen_at - run.started_at > _LONG
     if is_long and not any(True in kinds for kinds in counts.values()):
         rows = fetch(query, _ROLLED_UP_PEAKS, **run.key, points=BLOCKS)
     else:
@@ -178,6 +178,6 @@ def _peaks(query: Query, run: Run, counts: Counts) -> dict[tuple[str, str], dict
 
 def _slot_us(query: Query, run: Run, points: int) -> int:
     [extent] = fetch(query, _EXTENT, **run.key)
-    if extent["readings"] <= _MOST_SORTED_ROWS:
+    if extent["readings"] <= MOST_SORTED_ROWS:
         return 1
     return int(extent["span_us"]) // max(points * _SLOTS_PER_POINT, 1000) + 1

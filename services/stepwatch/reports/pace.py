@@ -19,7 +19,7 @@ from stepwatch.reports.runs import Query, Run, fetch
 # The metrics that count what a step processed. The first is the finer measure of work.
 AMOUNTS = ("tokens", "samples")
 
-_MOST_SINGLE_STEPS = 20_000
+MOST_SINGLE_STEPS = 20_000
 _SLOTS = 100
 
 _Row = dict[str, Any]
@@ -135,7 +135,7 @@ def estimate_paces(query: Query, run: Run) -> dict[str, PaceEstimates]:
 def _read_phases(query: Query, run: Run) -> list[_Row]:
     """A long phase is counted from its rollups, which is quicker and a little behind."""
     rolled_up = fetch(query, _PHASES.format(spans=_ROLLED_UP_SPANS), **run.key)
-    long = {row["phase"]: [row] for row in rolled_up if row["steps"] > _MOST_SINGLE_STEPS}
+    long = {row["phase"]: [row] for row in rolled_up if row["steps"] > MOST_SINGLE_STEPS}
     return [
         row
         for name in ("train", "infer")
@@ -147,7 +147,7 @@ def _read_phases(query: Query, run: Run) -> list[_Row]:
 def _read_timings(query: Query, run: Run, phase: _Row) -> Timings | None:
     params: dict[str, Any] = {**run.key, "phase": phase["phase"]}
     entries, warm_up = _SINGLE_STEPS, MOST_WARM_UP_STEPS
-    if phase["steps"] > _MOST_SINGLE_STEPS:
+    if phase["steps"] > MOST_SINGLE_STEPS:
         entries, warm_up = _GATHERED_STEPS, MOST_WARM_UP_STEPS * phase["workers"]
         params["slot_us"] = phase["span_us"] // _SLOTS + 1
     entries = entries.format(timed=_TIMED_AMONG_TRACES if phase["has_traces"] else _TIMED)
