@@ -10,7 +10,7 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
+.PHONY: demo test quick faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
@@ -18,6 +18,11 @@ demo: uv
 test: uv
 	$(RUN) --group test python -m compileall -q services
 	UV="$(UV)" $(RUN) --group test pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# The tests that need no outside program, and start no server, command or job.
+quick: uv
+	$(RUN) --group test pytest --numprocesses $(JOBS) --dist loadfile \
+		-m "not outside and not processes" $(ARGS)
 
 # Needs Java 17 or later. The short form is part of `make test`.
 faults: uv

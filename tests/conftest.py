@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -6,9 +7,13 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from stepwatch.client.warn import warned  # noqa: E402
+from stepwatch.store.database import FILE_NAME, Store  # noqa: E402
 from tests.support.broker import Broker  # noqa: E402
 from tests.support.pipeline import Pipeline  # noqa: E402
 from tests.support.site import Site  # noqa: E402
+
+pytest_plugins = ["tests.support.marks"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -25,7 +30,7 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("STEPWATCH_SPOOL", str(tmp_path / "spool"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepwatch.client.warn._said", set())
+    warned.clear()
 
 
 @pytest.fixture(scope="session")
@@ -48,13 +53,26 @@ def kafka_site(tmp_path, broker):
         yield site
 
 
-@pytest.fixture(params=["embedded", "kafka"])
-def any_site(request):
-    return request.getfixturevalue("site" if request.param == "embedded" else "kafka_site")
+@pytest.fixture(params=["embedded", pytest.param("kafka", marks=pytest.mark.outside)])
+def any_site(request, tmp_path):
+    kafka = request.getfixturevalue("broker").address if request.param == "kafka" else None
+    with closing(Site(tmp_path, kafka)) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """Copying this file is much quicker than running every migration again."""
+    folder = tmp_path_factory.mktemp("empty")
+    Store(folder).close()
+    return folder / FILE_NAME
 
 
 @pytest.fixture
-def pipeline(tmp_path):
+def pipeline(tmp_path, empty_store):
+    (tmp_path / "data").mkdir(exist_ok=True)
+    if not (tmp_path / "data" / FILE_NAME).exists():
+        shutil.copy(empty_store, tmp_path / "data")
     with closing(Pipeline(tmp_path / "data")) as pipeline:
         yield pipeline
 
