@@ -1,6 +1,6 @@
 """What every transport offers. One test suite holds them all to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from stepwatch.wire.envelope import TOPIC_SUFFIXES
@@ -44,6 +44,21 @@ class Publisher(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+Outcome = list[Position] | Exception
+"""What `publish` would have returned for a request, or raised."""
+Report = Callable[[int, Outcome], None]
+"""Takes a request's index and its outcome. It must not block."""
+
+
+class BatchPublisher(Publisher, Protocol):
+    def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
+        """Publish several requests in order, as one commit or one flush. Each can fail alone.
+
+        `report` is called once for each, from any thread, and perhaps after this has returned.
+        If this raises, that error is the outcome of those that are not yet reported.
+        """
 
 
 class Reader(Protocol):

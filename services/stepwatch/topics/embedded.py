@@ -1,11 +1,17 @@
-"""Topics for one machine: a table in a SQLite file, which several processes may open."""
+"""Topics for one machine: a table in a SQLite file, which several processes may open.
+
+SQLite before 3.51.3 can lose a commit that resets the write-ahead log while another connection is
+starting a checkpoint (sqlite.org/wal.html#walresetbug). So automatic checkpoints are off, and ours
+run under the write lock, where nobody can commit.
+"""
 
 import sqlite3
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 
 from stepwatch.errors import UnavailableError
@@ -15,6 +21,7 @@ from stepwatch.topics.contract import (
     OffsetLostError,
     Partition,
     Position,
+    Report,
     topic_names,
 )
 from stepwatch.wire.envelope import split
@@ -22,6 +29,7 @@ from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 FILE_NAME = "topics.sqlite"
 _BUSY_SECONDS = 10
+_LOG_BYTES = 4 << 20
 _POLL_BYTES = 4 << 20
 _POLL_MESSAGES = 20_000
 _IDLE_SECONDS = 0.02
@@ -49,20 +57,19 @@ _READ = "SELECT offset, value FROM messages WHERE topic = ? AND offset >= ? ORDE
 
 class _File:
     def __init__(self, folder: Path, prefix: str) -> None:
-        self._path = folder / FILE_NAME
+        self._path = folder.absolute() / FILE_NAME
+        self._log = self._path.with_name(f"{FILE_NAME}-wal")
         self._names = topic_names(prefix)
         self._lock = threading.Lock()
         with self._explained():
             folder.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(
-                self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
+            self._db = self._connect()
             self._use_wal()
-            # An acknowledged message must outlive a power cut.
-            self._db.execute("PRAGMA synchronous = FULL")
             # VACUUM would otherwise need a folder for temporary files.
             self._db.execute("PRAGMA temp_store = MEMORY")
-            self._db.execute(f"PRAGMA journal_size_limit = {_POLL_BYTES}")
+            self._db.execute("PRAGMA wal_autocheckpoint = 0")
+            # A log that starts again is cut to this size, so a longer one needs a checkpoint.
+            self._db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         with self._transaction():
             for statement in _TABLES:
                 self._db.execute(statement)
@@ -71,12 +78,19 @@ class _File:
                 [(name, f"embedded:{uuid.uuid4()}") for name in self._names.values()],
             )
 
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+
     def _use_wal(self) -> None:
         # SQLite does not apply its busy time-out to this switch, and new files are raced for.
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
                 self._db.execute("PRAGMA journal_mode = WAL")
+                # An acknowledged message must outlive a power cut.
+                self._db.execute("PRAGMA synchronous = FULL")
                 # Some builds overwrite what they delete, which would write every message twice.
                 self._db.execute("PRAGMA secure_delete = OFF")
                 return
@@ -94,9 +108,21 @@ class _File:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        with self._lock, self._explained(), self._db:
+        with self._lock:
+            with self._explained(), self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+            # The commit stands whatever happens here, and the next one tries again.
+            with suppress(sqlite3.Error, OSError):
+                if self._log.stat().st_size > _LOG_BYTES:
+                    self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        """Through a second connection, since one that is in a transaction cannot checkpoint."""
+        with closing(self._connect()) as other, self._db:
             self._db.execute("BEGIN IMMEDIATE")
-            yield
+            other.execute("PRAGMA synchronous = FULL")
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
         with self._lock:
@@ -105,22 +131,53 @@ class _File:
 
 class EmbeddedPublisher(_File):
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
+        partitions = {topic: Partition(name, 0) for topic, name in self._names.items()}
         positions = []
-        with self._transaction():
-            ends = dict(self._db.execute("SELECT name, next_offset FROM topics"))
+
+        def make_rows(ends: dict[str, int]) -> Iterator[tuple[str, int, bytes]]:
             for envelope in envelopes:
-                name = self._names[envelope.topic]
+                partition = partitions[envelope.topic]
+                name = partition.topic
                 for value in split(envelope):
-                    self._db.execute(
-                        "INSERT INTO messages VALUES (?, ?, ?)", (name, ends[name], value)
-                    )
+                    yield name, ends[name], value
                     ends[name] += 1
-                positions.append(Position(Partition(name, 0), ends[name] - 1))
+                positions.append(Position(partition, ends[name] - 1))
+
+        with self._transaction():
+            starts = dict(self._db.execute("SELECT name, next_offset FROM topics"))
+            ends = dict(starts)
+            self._db.executemany("INSERT INTO messages VALUES (?, ?, ?)", make_rows(ends))
             self._db.executemany(
                 "UPDATE topics SET next_offset = ? WHERE name = ?",
-                [(end, name) for name, end in ends.items()],
+                [(end, name) for name, end in ends.items() if end != starts[name]],
             )
         return positions
+
+    def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
+        try:
+            positions = iter(self.publish(list(chain.from_iterable(requests))))
+        except Exception as error:
+            if len(requests) == 1 or _is_locked(error):
+                raise
+            # One of them may be too large for the room that is left on the disk.
+            self._submit_each(requests, report)
+        else:
+            for index, request in enumerate(requests):
+                report(index, list(islice(positions, len(request))))
+
+    def _submit_each(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
+        for index, request in enumerate(requests):
+            try:
+                report(index, self.publish(request))
+            except Exception as error:
+                if _is_locked(error):
+                    raise
+                report(index, error)
+
+
+def _is_locked(error: Exception) -> bool:
+    """Whether the wait for another writer timed out, which each request would only repeat."""
+    return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
 class EmbeddedReader(_File):
@@ -171,6 +228,7 @@ class EmbeddedReader(_File):
             free, used = self._db.execute(_ROOM).fetchone()
             if free > max(_SPARE_BYTES, 10 * used) and used < _COPIED_BYTES:
                 self._db.execute("VACUUM")
+                self._checkpoint()
 
     def _read(self, partition: Partition) -> list[Message]:
         messages = []

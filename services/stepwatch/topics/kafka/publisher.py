@@ -4,37 +4,65 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import lru_cache, partial
+from queue import SimpleQueue
+from typing import Any
 
 from kafka import KafkaAdminClient, KafkaProducer, errors
+from kafka.partitioner import Partitioner, murmur2
 
 from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.topics.contract import (
     Partition,
     Position,
+    Report,
     topic_names,
 )
+from stepwatch.topics.kafka.batch import Batch
 from stepwatch.topics.kafka.cluster import CONNECT_MS, Cluster
 from stepwatch.topics.kafka.provision import MESSAGE_BYTES, find_topics
 from stepwatch.wire.envelope import split
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 _DELIVERY_MS = 15_000
+# By then the producer should have given up by itself.
+_ANSWER_SECONDS = _DELIVERY_MS / 1000 + 5
 # How soon a publisher uses partitions that were added.
 _METADATA_MS = 30_000
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+
+_HASHED_KEYS = 1 << 15
+
+_Sent = tuple[str, list[Any]]
+"""An envelope's topic, and the producer's future for each of its parts."""
+
+
+class _KeyPartitioner(Partitioner):  # type: ignore[misc]
+    """Chooses as Kafka's default does. It remembers hashes, which are slow in pure Python."""
+
+    def __init__(self) -> None:
+        self._hash = lru_cache(_HASHED_KEYS)(murmur2)
+
+    def partition(
+        self, topic: str, key: bytes, key_bytes: bytes, value: bytes, _: bytes, cluster: Any
+    ) -> int:
+        return int(self._hash(key_bytes) & 0x7FFFFFFF) % len(cluster.partitions_for_topic(topic))
 
 
 class KafkaPublisher:
     def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
         self._cluster = Cluster(brokers, options)
-        self._prefix = prefix
+        self._open_another = partial(KafkaPublisher, brokers, prefix, options)
+        self._action = f"write to the topics {prefix}.*"
         self._names = topic_names(prefix)
         self._lock = threading.Lock()
         self._users: Counter[KafkaProducer] = Counter()
         self._failure: tuple[float, UnavailableError] | None = None
         self._closed = False
+        self._batches: SimpleQueue[tuple[Batch, ExitStack] | None] = SimpleQueue()
+        self._finisher = threading.Thread(target=self._finish, name="kafka-batches", daemon=True)
         self._producer: KafkaProducer | None = self._connect()
 
     def _connect(self) -> KafkaProducer:
@@ -48,6 +76,8 @@ class KafkaPublisher:
             delivery_timeout_ms=_DELIVERY_MS,
             max_block_ms=CONNECT_MS,
             metadata_max_age_ms=_METADATA_MS,
+            metrics_enabled=False,
+            partitioner=_KeyPartitioner(),
         )
         # Its exit hook would run before the client's, and close it under the job's last steps.
         producer._unregister_cleanup()
@@ -55,20 +85,84 @@ class KafkaPublisher:
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
         # The producer's own buffer has no bound. Waiting for every message here gives it one.
-        action = f"write to the topics {self._prefix}.*"
-        with self._borrow() as producer, self._cluster.explained(action):
-            sent = []
-            for envelope in envelopes:
-                name = self._names[envelope.topic]
-                key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
-                with _refusing_large(name):
-                    sent.append((name, [producer.send(name, v, key) for v in split(envelope)]))
-            positions = []
-            for name, parts in sent:
-                with _refusing_large(name):
-                    last = [part.get(_DELIVERY_MS / 1000 + 5) for part in parts][-1]
-                positions.append(Position(Partition(last.topic, last.partition), last.offset))
-            return positions
+        with self._borrow() as producer, self._cluster.explained(self._action):
+            return _await_positions([self._send(producer, envelope) for envelope in envelopes])
+
+    def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
+        """Does not wait for the brokers, so a partition that is away holds up only its own."""
+        with ExitStack() as loan:
+            producer = loan.enter_context(self._borrow())
+            with self._lock:
+                if self._finisher.ident is None:
+                    self._finisher.start()
+            batch = Batch(requests, report, _ANSWER_SECONDS)
+            for index, request in enumerate(requests):
+                try:
+                    sent = [self._send(producer, envelope) for envelope in request]
+                except errors.KafkaTimeoutError as error:
+                    # It has waited for metadata, as each of the others would in turn.
+                    raise self._explain(error) from error
+                except Exception as error:
+                    batch.settle(index, self._explain(error))
+                else:
+                    waiting = [part for _, parts in sent for part in parts]
+                    self._follow(batch, index, sent, waiting)
+            self._batches.put((batch, loan.pop_all()))
+
+    def _send(self, producer: KafkaProducer, envelope: Envelope) -> _Sent:
+        name = self._names[envelope.topic]
+        key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
+        try:
+            return name, [producer.send(name, value, key) for value in split(envelope)]
+        except _TOO_LARGE as error:
+            raise _refuse_size(name) from error
+
+    def _follow(
+        self, batch: Batch, index: int, sent: list[_Sent], waiting: list[Any], _: object = None
+    ) -> None:
+        """Settles a request once each of its messages has an answer. Runs as their callback."""
+        while waiting and waiting[-1].is_done:
+            waiting.pop()
+        if waiting:
+            waiting[-1].add_both(partial(self._follow, batch, index, sent, waiting))
+            return
+        try:
+            batch.settle(index, _await_positions(sent))
+        except Exception as error:
+            batch.settle(index, self._explain(error))
+
+    def _finish(self) -> None:
+        """Gives each batch's producer back. That may close it, which its own thread cannot do."""
+        for batch, loan in iter(self._batches.get, None):
+            for index in batch.wait():
+                batch.settle(index, self._explain(errors.KafkaTimeoutError("no answer came")))
+            with suppress(UnavailableError), loan:
+                if batch.has_failed:
+                    raise UnavailableError
+            if batch.refused:
+                self._try_alone(batch)
+
+    def _try_alone(self, batch: Batch) -> None:
+        """Through a producer that nothing else uses, so that a refusal is the request's own."""
+        refused = batch.refused
+        try:
+            with closing(self._open_another()) as publisher:
+                for index in sorted(refused):
+                    try:
+                        batch.report(index, publisher.publish(refused[index]))
+                    except BadInputError as error:
+                        batch.report(index, error)
+                    del refused[index]
+        except Exception as error:
+            for index in refused:
+                batch.report(index, error)
+
+    def _explain(self, error: Exception) -> Exception:
+        try:
+            with self._cluster.explained(self._action):
+                raise error
+        except Exception as explained:
+            return explained
 
     @contextmanager
     def _borrow(self) -> Iterator[KafkaProducer]:
@@ -103,19 +197,28 @@ class KafkaPublisher:
 
     def close(self) -> None:
         self._closed = True
+        self._batches.put(None)
         if producer := self._producer:
             _close_producer(producer)
 
 
-@contextmanager
-def _refusing_large(topic: str) -> Iterator[None]:
-    try:
-        yield
-    except _TOO_LARGE as error:
-        raise BadInputError(
-            f"a message is too large for the topic {topic}: "
-            f"its max.message.bytes must be {MESSAGE_BYTES} or more"
-        ) from error
+def _await_positions(sent: list[_Sent]) -> list[Position]:
+    positions = []
+    for name, parts in sent:
+        try:
+            for part in parts:
+                last = part.value or part.get(_ANSWER_SECONDS)
+        except _TOO_LARGE as error:
+            raise _refuse_size(name) from error
+        positions.append(Position(Partition(name, last.partition), last.offset))
+    return positions
+
+
+def _refuse_size(topic: str) -> BadInputError:
+    return BadInputError(
+        f"a message is too large for the topic {topic}: "
+        f"its max.message.bytes must be {MESSAGE_BYTES} or more"
+    )
 
 
 def _close_producer(producer: KafkaProducer) -> None:
