@@ -1,15 +1,15 @@
 """Limits and a full queue, on a real server whose topics can be made to stall or fail."""
 
+import asyncio
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 
-import httpx
 import pytest
 import zstandard
+from fastapi import HTTPException
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,72 +18,17 @@ from stepwatch.client.delivery.http import GatewayPublisher
 from stepwatch.client.delivery.retry import with_retries
 from stepwatch.client.delivery.shipper import Shipper
 from stepwatch.client.delivery.spool import Spool
-from stepwatch.errors import BadInputError, BusyError, UnavailableError
-from stepwatch.gateway.intake import intake_routes
-from stepwatch.gateway.readiness import WatchedPublisher
-from stepwatch.http.app import listen, local_url, make_app, serving
-from stepwatch.http.bodies import MOST_DEPTH, check_nesting
-from stepwatch.http.metrics import make_registry, metrics_routes
+from stepwatch.errors import BadInputError, BusyError
+from stepwatch.http.bodies import MOST_DEPTH, BodyLimits, check_nesting
 from stepwatch.http.rates import Rates
-from stepwatch.settings import load
-from stepwatch.topics.contract import Partition, Position
 from stepwatch.web.api.upkeep import upkeep_routes
-from stepwatch.wire.envelope import MAX_PAYLOAD_BYTES, Origin, Sealer
-from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
-from stepwatch.wire.v1.payload_pb2 import Payload
+from stepwatch.wire.envelope import MAX_PAYLOAD_BYTES, Sealer
+from tests.support.gateway import gateway, seal, send
 from tests.support.programs import wait_until
 
 
-class Topics:
-    def __init__(self):
-        self.flowing = threading.Event()
-        self.flowing.set()
-        self.is_down = False
-        self.sequences = []
-
-    def probe(self):
-        if self.is_down:
-            raise UnavailableError("broker-7 is away")
-
-    def publish(self, envelopes):
-        self.probe()
-        self.sequences += [envelope.sequence for envelope in envelopes]
-        assert self.flowing.wait(60)
-        return [Position(Partition("steps", 0), 0)]
-
-    def close(self):
-        self.flowing.set()
-
-
-@contextmanager
-def gateway(**given):
-    topics, registry, settings = Topics(), make_registry(), load(**given)
-    publisher = WatchedPublisher(topics, topics.probe)
-    routers = [intake_routes(publisher, registry, settings), metrics_routes(registry)]
-    routers.append(upkeep_routes(None, None))
-    app = make_app(settings, routers, lambda: publisher.problem, lone_gateway=True)
-    with ExitStack() as stack:
-        listener = stack.enter_context(listen("127.0.0.1:0"))
-        stack.enter_context(serving(app, listener))
-        http = httpx.Client(base_url=local_url(listener), trust_env=False, timeout=60)
-        stack.enter_context(http)
-        stack.enter_context(closing(publisher))
-        yield http, topics
-
-
-def seal(sealer=None, payload=None):
-    envelope = (sealer or Sealer()).seal(Origin("j", "r"), TOPIC_STEPS, Payload())
-    if payload is not None:
-        envelope.payload = payload
-    return envelope
-
-
-def send(http, envelope):
-    return http.post("/v1/envelopes", content=envelope.SerializeToString())
-
-
 def test_large_body_is_refused_before_it_is_sent_or_as_it_comes():
-    with gateway() as (http, _):
+    with gateway(upkeep_routes(None, None)) as (http, _):
         for path in ("/v1/envelopes", "/v1/operations", "/v1/delete"):
             with socket.create_connection(("127.0.0.1", http.base_url.port), 30) as connection:
                 head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {1 << 28}"
@@ -96,7 +41,7 @@ def test_large_body_is_refused_before_it_is_sent_or_as_it_comes():
 
 
 def test_bomb_deep_json_and_long_name_never_reach_the_topics():
-    with gateway() as (http, topics):
+    with gateway(upkeep_routes(None, None)) as (http, topics):
         bomb = seal(payload=zstandard.compress(bytes(MAX_PAYLOAD_BYTES + 1), 1))
         answers = {
             "128 MiB": send(http, bomb),
@@ -172,3 +117,44 @@ def test_readiness_follows_an_outage_and_tells_strangers_nothing():
         assert stranger("/readyz").json() == {"detail": "not ready"}
         topics.is_down = False
         wait_until(lambda: stranger("/readyz").status_code == 200)
+
+
+def test_body_that_stops_arriving_is_refused_and_no_other():
+    async def main():
+        limits, silent, ready = BodyLimits(0.01), asyncio.Queue(), asyncio.Queue()
+        for _ in range(2):
+            waits = [asyncio.create_task(limits.apply(silent.get, 9, False)()) for _ in range(2)]
+            ready.put_nowait({"body": b"whole"})
+            assert await limits.apply(ready.get, 9, False)() == {"body": b"whole"}
+            await asyncio.sleep(0)
+            waits[0].cancel()
+            with pytest.raises(HTTPException, match="408"):
+                await waits[1]
+            assert waits[0].cancelled()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /healthz?",
+        b"GET /healthz HTTP/1.1\r\nCookie: ",
+        b"POST /v1/envelopes HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nTrailer: ",
+    ],
+)
+def test_endless_headers_are_refused(start):
+    with (
+        gateway() as (http, _),
+        socket.create_connection(("127.0.0.1", http.base_url.port), 30) as connection,
+        pytest.raises(ConnectionError),
+    ):
+        connection.sendall(start + b"a" * (1 << 26))
+
+
+def test_offer_of_another_protocol_is_ignored_and_the_body_read():
+    with gateway() as (http, topics):
+        http.headers.update({"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"})
+        sealer = Sealer()
+        assert [send(http, seal(sealer)).status_code for _ in range(2)] == [200, 200]
+        assert topics.sequences == [1, 2]

@@ -1,14 +1,14 @@
 """The requests that wait for the topics, bounded so that a stalled broker stalls nothing else."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 from anyio import CapacityLimiter, to_thread
-from fastapi import Request
+from starlette.requests import ClientDisconnect, Request
 
 from stepwatch.errors import BusyError
+from stepwatch.http.bodies import find_header
 
 _THREADS = 64
 _TURN_SECONDS = 10
@@ -47,27 +47,32 @@ class Backlog:
         self._bytes = 0
         self._requests = 0
 
-    @asynccontextmanager
-    async def holding(self, request: Request) -> AsyncIterator[bytes]:
-        """The body, counted until the block ends. Raises `BusyError` if there is no room."""
+    async def hold(self, request: Request) -> bytes:
+        """The body, counted until it is released. Raises `BusyError` if there is no room."""
         if self._requests >= self._most_requests:
             raise self._full()
         # Bytes count as they arrive, so that merely announcing a large body takes no room.
-        self._check_room(0, int(request.headers.get("content-length", 0)))
-        chunks, size = [], 0
+        self._check_room(0, int(find_header(request.scope, b"content-length") or 0))
+        chunks, size, has_more = [], 0, True
         self._requests += 1
         try:
-            async for chunk in request.stream():
+            while has_more:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 self._check_room(size, len(chunk))
                 self._bytes += len(chunk)
                 size += len(chunk)
                 chunks.append(chunk)
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
-        finally:
-            self._requests -= 1
-            self._bytes -= size
+            return b"".join(chunks)
+        except BaseException:
+            self.release(size)
+            raise
+
+    def release(self, body_bytes: int) -> None:
+        self._requests -= 1
+        self._bytes -= body_bytes
 
     def _check_room(self, own_bytes: int, more_bytes: int) -> None:
         # A body that is alone always fits, or one larger than the buffer could never be sent.

@@ -1,6 +1,7 @@
 """What intake and the tfdbg listener tell Prometheus."""
 
 from collections.abc import Callable, Coroutine, Iterator
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from fastapi import HTTPException, Request, Response
@@ -18,36 +19,45 @@ if TYPE_CHECKING:
 
 _REFUSALS = (BadInputError, HTTPException, RequestValidationError, ClientDisconnect)
 
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
-def counting_route(registry: CollectorRegistry) -> type[APIRoute]:
-    """Routes that count their requests, those refused before the endpoint runs included."""
-    requests = Counter(
-        "stepwatch_intake_requests",
-        "Intake requests: accepted, refused as bad input, or failed on our side.",
-        ["path", "outcome"],
-        registry=registry,
-    )
 
-    class CountingRoute(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
-            # Made now, since a rate cannot see the first increase of a new series.
-            accepted, refused, failed = (
-                requests.labels(self.path, outcome) for outcome in ("accepted", "refused", "failed")
-            )
+class RequestCounts:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._requests = Counter(
+            "stepwatch_intake_requests",
+            "Intake requests: accepted, refused as bad input, or failed on our side.",
+            ["path", "outcome"],
+            registry=registry,
+        )
 
-            async def count(request: Request) -> Response:
-                try:
-                    response = await handle(request)
-                except Exception as error:
-                    (refused if isinstance(error, _REFUSALS) else failed).inc()
-                    raise
-                accepted.inc()
-                return response
+    def counting(self, path: str, handle: Handler) -> Handler:
+        # Made now, since a rate cannot see the first increase of a new series.
+        accepted, refused, failed = (
+            self._requests.labels(path, outcome) for outcome in ("accepted", "refused", "failed")
+        )
 
-            return count
+        @wraps(handle)
+        async def count(request: Request) -> Response:
+            try:
+                response = await handle(request)
+            except Exception as error:
+                (refused if isinstance(error, _REFUSALS) else failed).inc()
+                raise
+            accepted.inc()
+            return response
 
-    return CountingRoute
+        return count
+
+    def route_class(self) -> type[APIRoute]:
+        """Routes that count their requests, those refused before the endpoint runs included."""
+        counts = self
+
+        class CountingRoute(APIRoute):
+            def get_route_handler(self) -> Handler:
+                return counts.counting(self.path, super().get_route_handler())
+
+        return CountingRoute
 
 
 class BufferCollector(Collector):

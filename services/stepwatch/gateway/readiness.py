@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from stepwatch.errors import UnavailableError
-from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.contract import BatchPublisher, Outcome, Position, Report
 from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class WatchedPublisher:
     `probe` may block, and raises `UnavailableError` while the topics are away.
     """
 
-    def __init__(self, publisher: Publisher, probe: Callable[[], object]) -> None:
+    def __init__(self, publisher: BatchPublisher, probe: Callable[[], object]) -> None:
         self.problem: str | None = None
         self._publisher = publisher
         self._probe = probe
@@ -30,16 +30,33 @@ class WatchedPublisher:
         try:
             positions = self._publisher.publish(envelopes)
         except UnavailableError as error:
-            if self.problem is None:
-                log.error("cannot publish: %s", error)
-            self.problem = str(error)
+            self._fail(error)
             raise
         self._recover()
         return positions
 
+    def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
+        def note(index: int, outcome: Outcome) -> None:
+            if isinstance(outcome, list):
+                self._recover()
+            elif isinstance(outcome, UnavailableError):
+                self._fail(outcome)
+            report(index, outcome)
+
+        try:
+            self._publisher.submit(requests, note)
+        except UnavailableError as error:
+            self._fail(error)
+            raise
+
     def close(self) -> None:
         self._closing.set()
         self._publisher.close()
+
+    def _fail(self, error: UnavailableError) -> None:
+        if self.problem is None:
+            log.error("cannot publish: %s", error)
+        self.problem = str(error)
 
     def _recover(self) -> None:
         if self.problem is not None:

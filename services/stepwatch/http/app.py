@@ -10,14 +10,19 @@ from contextlib import contextmanager
 from importlib.metadata import version
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stepwatch.errors import BadInputError, BusyError, UnavailableError
 from stepwatch.http.cors import OperationsCors
 from stepwatch.http.middleware import AccessMiddleware
+from stepwatch.http.protocol import Protocol
 from stepwatch.settings import Settings, http_url, split_address
+
+_ANSWERED = (BadInputError, UnavailableError, HTTPException, ClientDisconnect)
 
 
 def listen(address: str) -> socket.socket:
@@ -37,54 +42,121 @@ def local_url(listener: socket.socket) -> str:
     return http_url(*listener.getsockname()[:2])
 
 
+class DirectRoute(APIRoute):
+    """A busy route at a fixed path, whose endpoint takes the request and returns a response.
+
+    It passes every guard, but not FastAPI's routing, which would cost more than all the rest.
+    """
+
+
 def make_app(
     settings: Settings,
     routers: list[APIRouter],
     find_problem: Callable[[], str | None],
     lone_gateway: bool = False,
-) -> FastAPI:
+) -> ASGIApp:
+    app = _make_api([*routers, _probe_routes(find_problem)])
+    return _guard(settings, _Dispatcher(routers, app), lone_gateway)
+
+
+def make_front(settings: Settings, router: APIRouter, behind: ASGIApp) -> ASGIApp:
+    """Answers the router's paths itself, and gives every other request to `behind`."""
+    own = _make_api([router])
+    paths = {route.path for route in router.routes if isinstance(route, APIRoute)}
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await (own if scope["path"] in paths else behind)(scope, receive, send)
+        except _ANSWERED as error:
+            await _answer_error(error)(scope, receive, send)
+
+    return _guard(settings, _Dispatcher([router], choose), lone_gateway=False)
+
+
+def _guard(settings: Settings, app: ASGIApp, lone_gateway: bool) -> ASGIApp:
+    # CORS comes first, since a browser's preflight carries no token.
+    return OperationsCors(AccessMiddleware(app, settings, lone_gateway), settings.cors_origins)
+
+
+class _Dispatcher:
+    def __init__(self, routers: list[APIRouter], others: ASGIApp) -> None:
+        self._others = others
+        self._endpoints = {
+            (method, route.path): route.endpoint
+            for router in routers
+            for route in router.routes
+            if isinstance(route, DirectRoute)
+            for method in route.methods or ()
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (endpoint := self._endpoints.get((scope["method"], scope["path"]))) is None:
+            await self._others(scope, receive, send)
+            return
+        try:
+            response = await endpoint(Request(scope, receive))
+        except _ANSWERED as error:
+            response = _answer_error(error)
+        await response(scope, receive, send)
+
+
+def _make_api(routers: list[APIRouter]) -> FastAPI:
     # The interactive docs pages would load their scripts from a CDN.
     app = FastAPI(title="Stepwatch", version=version("stepwatch"), docs_url=None, redoc_url=None)
-    app.add_middleware(AccessMiddleware, settings=settings, lone_gateway=lone_gateway)
-    # Outside the other, since a browser's preflight carries no token.
-    app.add_middleware(OperationsCors, origins=settings.cors_origins)
     for router in routers:
         app.include_router(router)
 
-    @app.exception_handler(BadInputError)
-    def refuse(request: Request, error: BadInputError) -> Response:
-        return JSONResponse({"detail": str(error)}, 400)
+    async def answer(request: Request, error: Exception) -> Response:
+        return _answer_error(error)
 
-    @app.exception_handler(UnavailableError)
-    def defer(request: Request, error: UnavailableError) -> Response:
+    for kind in _ANSWERED:
+        app.add_exception_handler(kind, answer)
+    return app
+
+
+def _answer_error(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+    if isinstance(error, UnavailableError):
         seconds = math.ceil(error.retry_seconds) if isinstance(error, BusyError) else 1
         return JSONResponse({"detail": str(error)}, 503, {"Retry-After": str(seconds)})
+    return JSONResponse({"detail": str(error)}, 400)
 
-    @app.exception_handler(ClientDisconnect)
-    def forget(request: Request, error: ClientDisconnect) -> Response:
-        return Response(status_code=400)
 
-    @app.get("/healthz")
+def _probe_routes(find_problem: Callable[[], str | None]) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/healthz")
     async def health() -> dict[str, str]:
         """200 while the process is alive."""
         return {"service": "stepwatch", "status": "ok"}
 
-    @app.get("/readyz")
+    @router.get("/readyz")
     async def readiness(request: Request) -> dict[str, str]:
         """503 while the service cannot do its work, with the reason for who may read metrics."""
         if problem := find_problem():
             raise UnavailableError(problem if request.state.is_trusted else "not ready")
         return {"status": "ready"}
 
-    return app
+    return router
 
 
 @contextmanager
-def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
-    """Answers requests while the block runs, and finishes those in flight when it ends."""
+def serving(app: ASGIApp, listener: socket.socket, proxy: str | None = None) -> Iterator[None]:
+    """Answers requests while the block runs, and finishes those in flight when it ends.
+
+    `proxy` is the address that may name a request's peer. By default, uvicorn chooses.
+    """
     config = uvicorn.Config(
         app,
+        # uvloop, on the systems that have it.
+        loop="auto",
+        http=Protocol,
         ws="none",
+        lifespan="off",
+        interface="asgi3",
+        forwarded_allow_ips=proxy,
+        server_header=False,
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,

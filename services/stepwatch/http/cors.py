@@ -22,8 +22,8 @@ class OperationsCors:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
-        if origin is None or scope["path"] != "/v1/operations":
+        origin = Headers(scope=scope).get("origin") if scope["path"] == "/v1/operations" else None
+        if origin is None:
             await self._app(scope, receive, send)
         elif self._cors.is_allowed_origin(origin):
             await self._cors(scope, receive, send)

@@ -39,11 +39,9 @@ class AccessMiddleware:
         self._tokens = Tokens(settings)
         self._sites = Sites(settings)
         self._rates = Rates(settings.requests_per_second)
+        self._bodies = bodies.BodyLimits()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-            return
         path = scope["path"]
         headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in scope["headers"]}
         bearer = Role.STRANGER
@@ -67,7 +65,7 @@ class AccessMiddleware:
             or self._check_length(headers, limit_bytes)
         )
         is_json = path.startswith("/v1/") and path not in INTAKE
-        await (refusal or self._app)(scope, bodies.limited(receive, limit_bytes, is_json), send)
+        await (refusal or self._app)(scope, self._bodies.apply(receive, limit_bytes, is_json), send)
 
     def _check_rate(self, scope: Scope, bearer: Role) -> Response | None:
         # By role too, so that a stranger behind the fleet's proxy cannot use up its share.

@@ -1,9 +1,7 @@
 """The process that holds the store: consumer, scheduled jobs and web, with intake beside them."""
 
-import gc
 import logging
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -16,6 +14,7 @@ from stepwatch.http.app import local_url, make_app, serving
 from stepwatch.http.metrics import make_registry, metrics_routes
 from stepwatch.http.tokens import Tokens
 from stepwatch.queries.guard import Limits
+from stepwatch.server.process import allow_many_files
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
@@ -39,16 +38,14 @@ def run_consumer(
     listener: socket.socket,
     stop: threading.Event,
     on_ready: Callable[[], object] = lambda: None,
+    front_url: str | None = None,
 ) -> None:
-    # The rules keep millions of small objects, which the default would scan again and again.
-    gc.set_threshold(100_000, 10, 100)
-    # Ingest lets go of the interpreter at each statement, and another thread may keep it this long.
-    sys.setswitchinterval(0.003)
+    """`front_url` is that of the process that takes users' requests and passes them here."""
+    allow_many_files()
+    url = front_url or local_url(listener)
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
-    settings = settings.model_copy(
-        update={"public_url": settings.public_url or local_url(listener)}
-    )
+    settings = settings.model_copy(update={"public_url": settings.public_url or url})
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))
         lock.acquire()
@@ -72,7 +69,8 @@ def run_consumer(
         registry.register(StatusCollector(report_status))
         tokens = Tokens(settings)
         routers = [
-            intake_routes(publisher, registry, settings),
+            # Behind a front, which counts for itself, these only complete /openapi.json.
+            intake_routes(publisher, make_registry() if front_url else registry, settings),
             metrics_routes(registry),
             status_routes(report_status),
             query_routes(store, limits),
@@ -86,10 +84,11 @@ def run_consumer(
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
         # The socket already queues requests, so nobody who is answered can find these two undone.
-        lock.announce(local_url(listener))
+        lock.announce(url)
         on_ready()
-        stack.enter_context(serving(app, listener))
+        proxy = listener.getsockname()[0] if front_url else None
+        stack.enter_context(serving(app, listener, proxy))
         stack.enter_context(schedule.running())
         stack.callback(lock.withdraw)
-        log.info("listening on %s, with the store in %s", local_url(listener), settings.data)
+        log.info("listening on %s, with the store in %s", url, settings.data)
         consumer.run(stop)

@@ -1,8 +1,11 @@
-"""What every long-running process needs: a log, and a way to be asked to stop."""
+"""What every long-running process needs: a log, open files, and a way to be asked to stop."""
 
 import logging
 import signal
 import threading
+from contextlib import suppress
+
+_MOST_FILES = 1 << 20
 
 
 def start_logging(level: int = logging.INFO) -> None:
@@ -12,6 +15,17 @@ def start_logging(level: int = logging.INFO) -> None:
         logger = logging.getLogger(name)
         logger.setLevel(threshold)
         logger.handlers = [handler]
+
+
+def allow_many_files() -> None:
+    """Each worker keeps a connection, and the usual soft limit is 1,024 open files."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def stop_on_signals() -> threading.Event:

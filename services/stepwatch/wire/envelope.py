@@ -103,6 +103,10 @@ def parse(data: bytes) -> Envelope:
         envelope = Envelope.FromString(data)
     except DecodeError as error:
         raise BadInputError("not a protobuf Envelope") from error
+    return check(envelope)
+
+
+def check(envelope: Envelope) -> Envelope:
     if envelope.version != VERSION:
         raise BadInputError(f"envelope version {envelope.version}; this release reads {VERSION}")
     if envelope.topic not in TOPIC_SUFFIXES:

@@ -14,17 +14,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n stepwatch/wire/v1/envelope.proto\x12\x11stepwatch.wire.v1\"\x83\x02\n\x08\x45nvelope\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\'\n\x05topic\x18\x02 \x01(\x0e\x32\x18.stepwatch.wire.v1.Topic\x12\x13\n\x0bproducer_id\x18\x03 \x01(\t\x12\x10\n\x08sequence\x18\x04 \x01(\x04\x12\x0b\n\x03job\x18\x05 \x01(\t\x12\x0b\n\x03run\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t\x12\x33\n\x0b\x63ompression\x18\x08 \x01(\x0e\x32\x1e.stepwatch.wire.v1.Compression\x12\x0f\n\x07payload\x18\t \x01(\x0c\x12\x12\n\npart_index\x18\n \x01(\r\x12\x12\n\npart_count\x18\x0b \x01(\r*s\n\x05Topic\x12\x15\n\x11TOPIC_UNSPECIFIED\x10\x00\x12\x0f\n\x0bTOPIC_STEPS\x10\x01\x12\x14\n\x10TOPIC_STEP_STATS\x10\x02\x12\x16\n\x12TOPIC_DEBUG_EVENTS\x10\x03\x12\x14\n\x10TOPIC_OPERATIONS\x10\x04*9\n\x0b\x43ompression\x12\x14\n\x10\x43OMPRESSION_NONE\x10\x00\x12\x14\n\x10\x43OMPRESSION_ZSTD\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n stepwatch/wire/v1/envelope.proto\x12\x11stepwatch.wire.v1\"\x83\x02\n\x08\x45nvelope\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\'\n\x05topic\x18\x02 \x01(\x0e\x32\x18.stepwatch.wire.v1.Topic\x12\x13\n\x0bproducer_id\x18\x03 \x01(\t\x12\x10\n\x08sequence\x18\x04 \x01(\x04\x12\x0b\n\x03job\x18\x05 \x01(\t\x12\x0b\n\x03run\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t\x12\x33\n\x0b\x63ompression\x18\x08 \x01(\x0e\x32\x1e.stepwatch.wire.v1.Compression\x12\x0f\n\x07payload\x18\t \x01(\x0c\x12\x12\n\npart_index\x18\n \x01(\r\x12\x12\n\npart_count\x18\x0b \x01(\r\";\n\tEnvelopes\x12.\n\tenvelopes\x18\x01 \x03(\x0b\x32\x1b.stepwatch.wire.v1.Envelope*s\n\x05Topic\x12\x15\n\x11TOPIC_UNSPECIFIED\x10\x00\x12\x0f\n\x0bTOPIC_STEPS\x10\x01\x12\x14\n\x10TOPIC_STEP_STATS\x10\x02\x12\x16\n\x12TOPIC_DEBUG_EVENTS\x10\x03\x12\x14\n\x10TOPIC_OPERATIONS\x10\x04*9\n\x0b\x43ompression\x12\x14\n\x10\x43OMPRESSION_NONE\x10\x00\x12\x14\n\x10\x43OMPRESSION_ZSTD\x10\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'stepwatch.wire.v1.envelope_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_TOPIC']._serialized_start=317
-  _globals['_TOPIC']._serialized_end=432
-  _globals['_COMPRESSION']._serialized_start=434
-  _globals['_COMPRESSION']._serialized_end=491
+  _globals['_TOPIC']._serialized_start=378
+  _globals['_TOPIC']._serialized_end=493
+  _globals['_COMPRESSION']._serialized_start=495
+  _globals['_COMPRESSION']._serialized_end=552
   _globals['_ENVELOPE']._serialized_start=56
   _globals['_ENVELOPE']._serialized_end=315
+  _globals['_ENVELOPES']._serialized_start=317
+  _globals['_ENVELOPES']._serialized_end=376
 # @@protoc_insertion_point(module_scope)

@@ -1,7 +1,8 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -50,3 +51,9 @@ class Envelope(_message.Message):
     part_index: int
     part_count: int
     def __init__(self, version: _Optional[int] = ..., topic: _Optional[_Union[Topic, str]] = ..., producer_id: _Optional[str] = ..., sequence: _Optional[int] = ..., job: _Optional[str] = ..., run: _Optional[str] = ..., worker: _Optional[str] = ..., compression: _Optional[_Union[Compression, str]] = ..., payload: _Optional[bytes] = ..., part_index: _Optional[int] = ..., part_count: _Optional[int] = ...) -> None: ...
+
+class Envelopes(_message.Message):
+    __slots__ = ("envelopes",)
+    ENVELOPES_FIELD_NUMBER: _ClassVar[int]
+    envelopes: _containers.RepeatedCompositeFieldContainer[Envelope]
+    def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ...) -> None: ...
