@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 
 from stepwatch.errors import BadInputError, BusyError, DeniedError, UnavailableError
 from stepwatch.topics.contract import Partition, Position
+from stepwatch.wire.batches import BATCH_TYPE, LONGEST_PAUSE_SECONDS, PAUSE_HEADER
 from stepwatch.wire.envelope import MAX_PARTS, PART_BYTES
-from stepwatch.wire.v1.envelope_pb2 import Envelope
+from stepwatch.wire.v1.envelope_pb2 import Envelope, Envelopes
 
 _REFUSED_FOR_GOOD = (400, 413, 422)
 _DENIED = (401, 403)
@@ -209,6 +210,14 @@ def _retry_seconds(headers: http.client.HTTPMessage) -> float | None:
     return min(max(seconds, 0), _LONGEST_RETRY_SECONDS)
 
 
+def _pause_seconds(headers: http.client.HTTPMessage) -> float:
+    try:
+        seconds = float(headers.get(PAUSE_HEADER, 0))
+    except ValueError:
+        return 0
+    return min(seconds, LONGEST_PAUSE_SECONDS) if seconds > 0 else 0
+
+
 def _notice_silence(connection: socket.socket) -> None:
     """A machine that loses power hangs up on nobody, and a read would wait for ever."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -229,9 +238,22 @@ class GatewayPublisher:
     def __init__(self, url: str, token: str | None = None, deadline: float | None = None) -> None:
         self._server = Server(url, _PUBLISH_SECONDS, token, deadline)
         self._progress: _Progress | None = None
+        self.pause_seconds = 0.0
+        """How long the server's latest answer asked for between requests."""
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
         return [self._publish(envelope) for envelope in envelopes]
+
+    def publish_together(self, envelopes: Sequence[Envelope]) -> bool:
+        """In one request. False if that is refused: then send them one at a time.
+
+        One of them may be bad, a proxy's limit may be lower, or the gateway may be an older one.
+        """
+        try:
+            self._request(Envelopes(envelopes=envelopes).SerializeToString(), len(envelopes))
+        except (BadInputError, _TooLargeError, _ResetError):
+            return False
+        return True
 
     def _publish(self, envelope: Envelope) -> Position:
         size = len(envelope.payload)
@@ -292,11 +314,13 @@ class GatewayPublisher:
                 self._request(b"")
             raise _TooLargeError(str(error)) from error
 
-    def _request(self, body: bytes) -> Position:
-        headers = {"Content-Type": "application/x-protobuf"}
+    def _request(self, body: bytes, batch_size: int | None = None) -> Position:
+        """Returns the position of the last envelope."""
+        headers = {"Content-Type": BATCH_TYPE if batch_size else "application/x-protobuf"}
         reply = self._server.request("POST", "/v1/envelopes", body, headers)
+        self.pause_seconds = _pause_seconds(reply.headers)
         try:
-            [position] = json.loads(reply.body)["positions"]
+            [position] = json.loads(reply.body)["positions"][(batch_size or 1) - 1 :]
             return Position(Partition(position["topic"], position["partition"]), position["offset"])
         except (ValueError, KeyError, TypeError) as error:
             raise UnavailableError(f"{self._server.name} is not a Stepwatch server") from error

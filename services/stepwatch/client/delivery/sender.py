@@ -249,7 +249,8 @@ class Sender:
 
     def _seal(self, topic: Topic, payload: Payload, records: int, kind: str = RECORDS) -> None:
         self.spool.add(self._sealer.seal(self._options.origin, topic, payload), records, kind)
-        self._shipper.wake()
+        # A heartbeat shows that the worker lives, or how it ended. Traces would fill the spool.
+        self._shipper.wake(ends_pause=payload.HasField("heartbeat") or topic == TOPIC_STEP_STATS)
 
 
 def _is_ready(record: Record) -> bool:

@@ -28,13 +28,13 @@ class Channel:
     def send(self, origin: Origin, payload: Payload) -> None:
         envelope = self._sealer.seal(origin, TOPIC_STEPS, payload)
         self._spool.add(envelope, len(payload.samples))
-        self._shipper.wake()
+        self._shipper.wake(ends_pause=payload.HasField("heartbeat"))
 
     def send_ending(self, origin: Origin, payload: Payload) -> None:
         """Behind what the dead worker left, since the post-mortem needs its last steps."""
         self._spool.adopt(_ADOPT_SECONDS)
         self._spool.add(self._sealer.seal(origin, TOPIC_STEPS, payload), 0, is_own=False)
-        self._shipper.wake()
+        self._shipper.wake(ends_pause=True)
 
     def close(self, deadline: float) -> None:
         self._spool.adopt(_ADOPT_SECONDS)
