@@ -89,7 +89,8 @@ store.close()"""
 
 def start(source, program, *arguments, **options):
     env = os.environ | {"PYTHONPATH": str(source / "services")}
-    command = [sys.executable, "-c", program, *map(str, arguments)]
+    # DuckDB takes a program without a file for a prompt, and prints progress bars there.
+    command = [sys.executable, "-c", f"__file__ = 'cookbook'{program}", *map(str, arguments)]
     return subprocess.Popen(command, cwd=source, env=env, text=True, **options)
 
 

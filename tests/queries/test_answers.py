@@ -136,6 +136,32 @@ def test_query_has_the_same_answer(both_tiers, sql):
     assert assert_same(both_tiers, sql)
 
 
+def test_traces_have_the_same_rows_when_the_store_joins_them(both_tiers):
+    tables = [
+        "ops",
+        "node_stats",
+        "node_outputs",
+        "node_memory",
+        "node_references",
+        "trace_devices",
+    ]
+    assert sum(assert_same(both_tiers, f"FROM {name} WHERE run = 'tuesday'") for name in tables)
+
+
+def test_joins_of_the_store_can_be_read_side_by_side(pipeline):
+    fill_history(pipeline)
+    with pipeline.store.cursor() as db:
+        db.execute(
+            """INSERT INTO internal.nodes
+               SELECT nodes.* REPLACE (range AS node_index)
+               FROM (FROM internal.nodes LIMIT 1) AS nodes, range(200000)"""
+        )
+    side = "(SELECT node_index FROM internal.named_nodes WHERE run = 'tuesday')"
+    sums = "count(*), sum(a.node_index), sum(b.node_index)"
+    assert_same(pipeline, f"SELECT {sums} FROM {side} a POSITIONAL JOIN {side} b")
+    assert not list(pipeline.store.folder.glob("staging/*/*"))
+
+
 def test_limit_ends_a_scan_early(both_tiers, monkeypatch):
     scans, read = [], Snapshot.read
     monkeypatch.setattr(Snapshot, "read", lambda *given: scans.append(given[1]) or read(*given))

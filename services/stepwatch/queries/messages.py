@@ -28,6 +28,8 @@ class Definitions:
     database: str
     # Each table's name, with its columns as a STRUCT type.
     tables: dict[str, str]
+    # Likewise, the views that join the rows of traces to their run and their names.
+    joins: dict[str, str]
     # The CREATE statements of the tables, with their sequences; of the macros; and of the views.
     create_tables: list[str]
     create_macros: list[str]

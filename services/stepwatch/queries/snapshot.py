@@ -13,12 +13,11 @@ from stepwatch.store.database import Store
 
 _SIZES_SECONDS = 2
 _OURS = "database_name = current_database() AND NOT internal"
-_TABLES = f"""
+_COLUMNS = f"""
     SELECT schema_name || '.' || table_name,
            'STRUCT(' || string_agg(format('"{{}}" {{}}', column_name, data_type), ', '
                                    ORDER BY column_index) || ')'
-    FROM duckdb_columns() SEMI JOIN duckdb_tables() USING (table_oid)
-    WHERE {_OURS} GROUP BY ALL ORDER BY ALL"""
+    FROM duckdb_columns() WHERE {_OURS} GROUP BY ALL"""
 _CREATE_TABLES = f"""
     SELECT format('CREATE SEQUENCE {{}}.{{}}', schema_name, sequence_name) FROM duckdb_sequences()
     UNION ALL SELECT sql FROM duckdb_tables() WHERE {_OURS}"""
@@ -61,6 +60,7 @@ class Snapshot:
             known = replace(known, archive_digest=digest, archive_views=views, sized_at=0)
         if time.monotonic() - known.sized_at > _SIZES_SECONDS:
             sizes = dict(db.execute(_SIZES).fetchall())
+            sizes |= {part.source: sizes[f"internal.{part.name}"] for part in catalog.TRACE_PARTS}
             known = replace(known, sizes=sizes, sized_at=time.monotonic())
         self.catalog = _latest[store] = known
         self._reader: pa.RecordBatchReader | None = None
@@ -101,9 +101,11 @@ class Snapshot:
 
 
 def _read_definitions(db: DuckDBPyConnection) -> Definitions:
+    columns = dict(db.execute(_COLUMNS).fetchall())
     return Definitions(
         database=_list(db, "SELECT current_database()")[0],
-        tables=dict(db.execute(_TABLES).fetchall()),
+        tables={name: columns[name] for name, _ in db.execute(_SIZES).fetchall()},
+        joins={part.source: columns[part.source] for part in catalog.TRACE_PARTS},
         create_tables=_list(db, _CREATE_TABLES),
         create_macros=_list(db, _CREATE_MACROS),
         create_views=_list(db, _CREATE_VIEWS, False),

@@ -38,6 +38,7 @@ def answer(mirror: Mirror, request: Request, channel: Channel) -> Ended:
 def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
     checked = check(mirror.db, request.sql)
     params = {name: v for name, v in request.optional_params.items() if name in checked.params}
+    mirror.place_joins(in_store=checked.names_a_run)
     db = mirror.open_empty() if checked.only_describes else mirror.db
     db.execute("BEGIN TRANSACTION READ ONLY")
     try:
@@ -48,6 +49,7 @@ def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
             _send(reader, request, channel)
     finally:
         db.execute("ROLLBACK")
+        mirror.scans.clear()
 
 
 def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> None:

@@ -26,6 +26,8 @@ class Checked:
     params: set[str]
     # Whether it asks for columns, as DESCRIBE does, and for no table's rows.
     only_describes: bool
+    # Whether it has a condition such as `run = 'a'`. This is only a hint of how to be quick.
+    names_a_run: bool
 
 
 def check(db: DuckDBPyConnection, sql: str) -> Checked:
@@ -55,7 +57,16 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
     return Checked(
         params={each["key"].lower() for each in statement["named_param_map"]},
         only_describes=_only_describes(statement),
+        names_a_run=any(map(_names_a_run, _objects(statement))),
     )
+
+
+def _names_a_run(node: dict[str, Any]) -> bool:
+    if node.get("type") not in ("COMPARE_EQUAL", "COMPARE_IN"):
+        return False
+    sides = node.get("children") or [node["left"], node["right"]]
+    columns = [side["column_names"][-1].lower() for side in sides if "column_names" in side]
+    return columns in (["run"], ["step_id"], ["trace_id"])
 
 
 def _only_describes(statement: dict[str, Any]) -> bool:

@@ -40,6 +40,7 @@ _LOCK_DOWN = """
     CREATE SCHEMA archive;
     SET GLOBAL lock_configuration = true"""
 
+_SOURCE = "store's {}"
 # SHOW and information_schema are built on these. Scanned from the store, they describe the store.
 _CATALOG_FUNCTIONS = (
     *("duckdb_tables", "duckdb_views", "duckdb_columns", "duckdb_constraints"),
@@ -55,26 +56,26 @@ _SCHEMA_OIDS = """
 class Mirror:
     def __init__(self, setup: Setup, channel: Channel) -> None:
         self._setup = setup
-        self._scans = Scans(channel)
+        self.scans = Scans(channel, Path(setup.spill_folder))
         self._archive_views: list[str] = []
+        self._joins_in_store = False
         self._empty: DuckDBPyConnection | None = None
         self.db = self._connect()
-        tables = setup.definitions.tables
-        shapes = [f'NULL::{columns} AS "{name}"' for name, columns in tables.items()]
+        tables, joins = setup.definitions.tables, setup.definitions.joins
+        shapes = [f'NULL::{columns} AS "{name}"' for name, columns in (tables | joins).items()]
         shapes += [f'(SELECT f FROM {f}() AS f WHERE false) AS "{f}()"' for f in _CATALOG_FUNCTIONS]
         [(oids,)] = self.db.execute(_SCHEMA_OIDS).fetchall()
-        statements = []
+        macros = []
         for field in self.db.sql(f"SELECT {', '.join(shapes)}").to_arrow_table().schema:
             name, schema = field.name, pa.schema(field.type)
-            register(self.db, f"store's {name}", StoreTable(name, schema, self._scans))
-            rows = f"""FROM temp."store's {name}" """
-            if name in tables:
-                statements.append(_defer(f"CREATE VIEW {name} AS {rows}"))
-                continue
-            if "schema_oid" in schema.names:
-                rows += f"SELECT * REPLACE ({oids} AS schema_oid)"
-            statements.append(f"CREATE TEMP MACRO {name} AS TABLE {rows}")
-        self.db.execute(";".join(statements))
+            register(
+                self.db, _SOURCE.format(name), StoreTable(name, schema, self.scans, name in joins)
+            )
+            if name.endswith("()"):
+                own = f" SELECT * REPLACE ({oids} AS schema_oid)" * ("schema_oid" in schema.names)
+                macros.append(f"CREATE TEMP MACRO {name} AS TABLE {_scan(name)}{own}")
+        _define(self.db, (f"CREATE VIEW {name} AS {_scan(name)}" for name in tables))
+        self.db.execute(";".join(macros))
 
     def _connect(self) -> DuckDBPyConnection:
         """With everything but the tables and the archive's views."""
@@ -104,12 +105,26 @@ class Mirror:
 
     def update(self, sizes: Mapping[str, int], archive_views: list[str] | None) -> None:
         """Before each query."""
-        self._scans.reset(sizes)
+        self.scans.sizes = sizes
         if archive_views is not None:
             changed = set(archive_views).difference(self._archive_views)
             self._archive_views = archive_views
             for db in filter(None, (self.db, self._empty)):
                 _define(db, changed)
+
+    def place_joins(self, in_store: bool) -> None:
+        """Chooses who joins the recent rows of traces to their run. The answer is the same.
+
+        Here, less is sent for each row. But only the store can skip the rows of other runs.
+        """
+        if in_store == self._joins_in_store:
+            return
+        self._joins_in_store, definitions = in_store, self._setup.definitions
+        if in_store:
+            views = [f"CREATE VIEW {name} AS {_scan(name)}" for name in definitions.joins]
+        else:
+            views = [sql for sql in definitions.create_views if sql.split()[2] in definitions.joins]
+        _define(self.db, views)
 
     def open_empty(self) -> DuckDBPyConnection:
         """With real tables and no rows, for DESCRIBE. A scan has no NOT NULL and no defaults."""
@@ -122,6 +137,10 @@ class Mirror:
     def close(self) -> None:
         for db in filter(None, (self.db, self._empty)):
             db.close()
+
+
+def _scan(name: str) -> str:
+    return f'FROM temp."{_SOURCE.format(name)}"'
 
 
 def _define(db: DuckDBPyConnection, views: Iterable[str]) -> None:
