@@ -53,7 +53,33 @@ def test_guide_publishes_from_another_language_with_the_schemas_alone(site, tmp_
     ) == [{"job": "ranker", "step": 7, "duration_ms": 12.5, "allocator": "host"}]
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def anchors(page):
+    """As GitHub makes them from headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
+def test_design_names_source_files_and_folders_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|\.html|/))`", (ROOT / "docs" / "design.md").read_text())
+    assert {"client/run.py", "web/dashboard/run.py"} <= set(named)
+    source = ROOT / "services" / "stepwatch"
+    assert [
+        name for name in named if not (source / name).exists() and not (ROOT / name).exists()
+    ] == []
