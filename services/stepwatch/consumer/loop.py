@@ -150,7 +150,6 @@ class Consumer:
         return all(self._offsets[p] >= extent.end for p, extent in extents.items())
 
     def _advance(self) -> None:
-        self._store.trim_cache()
         due = max(time.monotonic() - _REFRESH_SECONDS, self._extents_asked_at)
         if not self._extents or self._extents_as_of < due:
             self._tidy()

@@ -4,7 +4,6 @@ import glob
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,21 +17,15 @@ from duckdb import DuckDBPyConnection
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.store.archive import catalog
 from stepwatch.store.comments import apply_comments
-from stepwatch.store.heap import release_free_pages
 from stepwatch.store.migrate import find_pending, migrate, read_migrations
 
 FILE_NAME = "stepwatch.duckdb"
 _STAGING = "staging"
 # What DuckDB needs for each of its threads. With more threads, large queries run out of memory.
 _THREAD_MB = 128
-_CACHE_SHARE, _TRIM_SECONDS = 0.25, 10
-_MEMORY_USE = """
-    SELECT sum(memory_usage_bytes), sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE')
-    FROM duckdb_memory()"""
-_SQUEEZE = "SET memory_limit = '{bytes}B'; SET memory_limit = '{mb}MiB'"
 
-# The order matters: after the last, only `trim_cache` can set anything. With `common_subplan`, a
-# query that reads a view of traces twice would first copy all its recent rows into memory.
+# The order matters: after the last, nothing can be set. With `common_subplan`, a query that
+# reads a view of traces twice would first copy all its recent rows into memory.
 _LOCK_DOWN = """
     SET GLOBAL allowed_directories = [{folders}];
     SET GLOBAL threads = least(current_setting('threads'), {most_threads});
@@ -40,7 +33,6 @@ _LOCK_DOWN = """
     SET GLOBAL TimeZone = 'UTC';
     SET GLOBAL python_enable_replacements = false;
     SET GLOBAL enable_external_access = false;
-    SET GLOBAL allowed_configs = ['memory_limit'];
     SET GLOBAL lock_configuration = true"""
 
 # Failures of the disk, of memory or of the instance, as opposed to faults in our SQL.
@@ -90,7 +82,6 @@ class Store:
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()
-        self._next_trim = time.monotonic() + _TRIM_SECONDS
         shutil.rmtree(folder / _STAGING, ignore_errors=True)
         self._db: DuckDBPyConnection | None = self._open()
 
@@ -182,29 +173,6 @@ class Store:
             return self._changed.wait_for(
                 lambda: readers.isdisjoint(self._holds | self._cursors), seconds
             )
-
-    def trim_cache(self) -> None:
-        """DuckDB keeps every block that it writes until it meets its limit, and few are read again.
-
-        Only a lower limit makes it drop the oldest. For that moment, the cache that is kept is all
-        the room that queries have, so it waits for large ones to end. It also gives back the heap's
-        free pages. It does nothing if it is not yet due: call it often.
-        """
-        if time.monotonic() < self._next_trim:
-            return
-        # Set first, so that a broken store fails this once, and its caller gets on to `reopen`.
-        self._next_trim = time.monotonic() + _TRIM_SECONDS
-        kept = int(self._memory_mb * 2**20 * _CACHE_SHARE)
-        with self.cursor() as db:
-            [(used, cached)] = db.execute(_MEMORY_USE).fetchall()
-            if used - cached > kept / 2:
-                self._next_trim = 0
-                return
-            if cached > kept:
-                # If it cannot drop that much, it leaves the limit as it was.
-                with suppress(duckdb.OutOfMemoryException):
-                    db.execute(_SQUEEZE.format(bytes=used - cached + kept, mb=self._memory_mb))
-        release_free_pages()
 
     def reopen(self) -> None:
         """A failed checkpoint, or a query that ran out of memory, can invalidate the instance."""
