@@ -1,4 +1,7 @@
-"""One alert pass, all rules on, over 10,000 live workers that each have 2,000 steps behind them."""
+"""One alert pass, all rules on, over 10,000 live workers that each have 2,000 steps behind them.
+
+The rules work in their own process, as under a server. An argument gives another number of workers.
+"""
 
 import statistics
 import sys
@@ -8,9 +11,11 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stepwatch.alerts.live import SAVE_EVERY_SECONDS
+from stepwatch.alerts.live import SAVE_EVERY_SECONDS, start_in_process
+from stepwatch.alerts.process.handle import MODULE
 from stepwatch.alerts.state_file import FILE_NAME
 from tests.support.pipeline import Pipeline
+from tests.support.processes import find_children
 
 WORKERS, HISTORY, NEW, PASSES, TARGET_SECONDS = 10_000, 2_000, 10, 48, 10
 
@@ -45,15 +50,18 @@ ADD_WORKERS = """
     FROM steps GROUP BY ALL"""
 
 
-def main():
+def main(workers=WORKERS):
     start = int(time.time()) - HISTORY
     step = HISTORY
     with tempfile.TemporaryDirectory() as folder, closing(Pipeline(Path(folder))) as pipeline:
 
         def add_steps(first, stop):
             with pipeline.store.transaction() as db:
-                sizes = {"start": start, "workers": WORKERS, "history": HISTORY}
+                sizes = {"start": start, "workers": workers, "history": HISTORY}
                 db.execute(ADD_STEPS.format(first=first, stop=stop, **sizes))
+
+        def restart():
+            pipeline.restart_alerts(start=start_in_process(pipeline.store))
 
         def timed(work):
             began = time.perf_counter()
@@ -78,22 +86,25 @@ def main():
         with pipeline.store.transaction() as db:
             db.execute(ADD_WORKERS)
             db.execute("UPDATE internal.judged SET batch = ?", [HISTORY])
-        pipeline.restart_alerts()
+        restart()
         cold = advance()
         steady = [seconds for _ in range(PASSES) for seconds in advance()]
+        [rules] = find_children(None, MODULE)
+        rules_mib = rules.memory_info().rss / 2**20
         _, saving = timed(pipeline.alerts.save)
         saved_mib = (Path(folder) / FILE_NAME).stat().st_size / 2**20
-        pipeline.restart_alerts()
+        restart()
         stopped = advance()
         # Killed just before the next save, at a step a second.
         advance(SAVE_EVERY_SECONDS - NEW)
-        pipeline.restart_alerts()
+        restart()
         killed = advance()
         firing = pipeline.tuples(
             "SELECT worker, count(*) FROM alerts WHERE state = 'firing' GROUP BY 1"
         )
     print(f"steady pass: mean {statistics.mean(steady):.2f} s, ", end="")
     print(f"median {statistics.median(steady):.1f} s, slowest {max(steady):.1f} s")
+    print(f"the rules process: {rules_mib:.0f} MiB")
     print(f"saving the state: {saving:.1f} s, {saved_mib:.0f} MiB")
     restarts = {
         "state saved at the stop": stopped,
@@ -105,9 +116,9 @@ def main():
             f"restart with {name}: first pass {passes[0]:.1f} s, slowest {max(passes):.1f} s, "
             f"caught up after {len(passes)} in {sum(passes):.1f} s"
         )
-    assert firing == [("0", WORKERS // 100)], firing
+    assert firing == [("0", workers // 100)], firing
     return 0 if max(max(steady) + saving, *stopped, *killed, *cold) < TARGET_SECONDS else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*map(int, sys.argv[1:])))

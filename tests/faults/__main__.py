@@ -66,7 +66,7 @@ def main():
     report(recoveries, totals)
     print(
         f"{sum(map(len, recoveries.values()))} faults in {time.monotonic() - began:.0f} s, with "
-        f"full disks by {rig.disk.method}: nothing lost or doubled, and every rollup right"
+        f"full disks by {rig.disk.method}: nothing lost or doubled, rollups and alerts right"
     )
 
 

@@ -1,15 +1,18 @@
 """The faults. Each shows that it really struck, and returns once its cause is gone.
 
-The one help that the product gets is a supervisor's: a process that was killed is started again.
+The one help that the product gets is a supervisor's: a service that was killed is started again.
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 
+from stepwatch.alerts.process.handle import MODULE as RULES_MODULE
 from stepwatch.store.database import FILE_NAME
 from tests.faults.cluster import NODES
 from tests.faults.workload import make_junk
+from tests.support.processes import find_children, has_ended, kill_all
 
 # Halfway, with the steps and the offsets deleted, it leaves a mark and waits while `hold` exists.
 MIGRATION = """
@@ -30,8 +33,37 @@ SLOW_QUERY = "SELECT max(hash(i)) FROM range(1000000000000) AS t(i)"
 
 
 def kill_consumer(rig, noise):
+    """Its own processes must end with it."""
+    children = find_children(rig.consumer.process.pid, "stepwatch")
     rig.kill(rig.consumer)
+    rig.wait(lambda: all(map(has_ended, children)))
     rig.consumer = rig.restart("consumer", rig.consumer)
+
+
+def kill_rules(rig, noise):
+    """The consumer must count the failure, and start another process by itself."""
+    failures = rig.count_failures("alerts")
+    kill_all(rig.wait(lambda: find_children(rig.consumer.process.pid, RULES_MODULE)))
+    rig.wait(lambda: rig.count_failures("alerts") > failures)
+
+
+def kill_queries(rig, noise):
+    """Every query process, again and again, until a query that was running has failed for it."""
+    with ThreadPoolExecutor(1) as pool:
+
+        def has_struck():
+            asking = pool.submit(
+                rig.ask, rig.consumer, "POST", "/v1/query", json={"sql": SLOW_QUERY}
+            )
+            while not asking.done():
+                # Not a wait for anything: it draws the moment of the kill.
+                time.sleep(noise.uniform(0.1, 1))
+                kill_all(find_children(rig.consumer.process.pid, "stepwatch.queries"))
+            answer = asking.result()
+            assert answer.status_code != 200, answer.text
+            return "stopped at the limit" not in answer.text
+
+        rig.wait(has_struck)
 
 
 def kill_gateway(rig, noise):
@@ -92,7 +124,7 @@ def exhaust_memory(rig, noise):
         answer = rig.send_query(GREEDY_QUERY)
         if "stopped at the limit" not in answer.text:
             break
-    assert (answer.status_code, "Out of Memory" in answer.text) == (400, True), answer.text
+    assert (answer.status_code, "memory limit" in answer.text) == (400, True), answer.text
 
 
 def exhaust_time(rig, noise):
@@ -111,18 +143,30 @@ def _watch_refusals(rig):
     return lambda: rig.ledger.sent["attempts without an acknowledgement"] > before
 
 
+# These strike while alerts are open, and the alerts are checked too.
+AMID_ALERTS = (kill_consumer, kill_rules, kill_queries)
+
 # How many of each there are in 200.
 SHARES = {
     "kafka": {
-        kill_consumer: 36,
-        kill_gateway: 28,
+        kill_consumer: 28,
+        kill_rules: 14,
+        kill_queries: 8,
+        kill_gateway: 22,
         kill_migration: 6,
         lose_leader: 5,
         lose_cluster: 3,
         fill_disk: 14,
         exhaust_memory: 16,
         exhaust_time: 4,
-        send_junk: 28,
+        send_junk: 20,
     },
-    "embedded": {kill_consumer: 24, kill_gateway: 20, kill_migration: 4, fill_disk: 12},
+    "embedded": {
+        kill_consumer: 18,
+        kill_rules: 10,
+        kill_queries: 6,
+        kill_gateway: 12,
+        kill_migration: 4,
+        fill_disk: 10,
+    },
 }

@@ -45,6 +45,11 @@ class Publishers:
         with self._lock:
             return not self._busy
 
+    def send(self, parcels, noise):
+        """From the calling thread, in order, until each is acknowledged."""
+        for parcel in parcels:
+            self._ledger.acknowledge(parcel, self._deliver(parcel, noise))
+
     def _work(self, worker, noise):
         workload, routes = Workload(str(worker), noise), random.Random(noise.random())
         while not self._closed.wait(ROUND_SECONDS):

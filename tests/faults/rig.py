@@ -3,12 +3,15 @@
 import shutil
 import time
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 
 import httpx
 
 from stepwatch.wire.envelope import TOPIC_SUFFIXES
 from tests.faults.cluster import Cluster
 from tests.faults.disk import open_disk
+from tests.faults.episodes import SQL_RULE, Episodes
+from tests.faults.kinds import AMID_ALERTS
 from tests.faults.ledger import Ledger
 from tests.faults.publishers import Publishers
 from tests.support.programs import ROOT, wait_until
@@ -17,10 +20,16 @@ from tests.support.site import Site
 RETRY_SECONDS = 120
 SETTINGS = {
     "STEPWATCH_ROLLUP_SECONDS": "0.3",
+    "STEPWATCH_ALERT_SECONDS": "1",
     "STEPWATCH_RETENTION_SECONDS": "2",
     "STEPWATCH_STORE_MEMORY_MB": "256",
+    "STEPWATCH_QUERY_MEMORY_MB": "256",
     "STEPWATCH_QUERY_SECONDS": "4",
 }
+_NOT_EVALUATED = """
+    SELECT 1 FROM internal.workers
+    WHERE job LIKE 'alerts-%' AND (batch > (FROM internal.judged) OR (job, run, worker) IN (
+        SELECT (job, run, worker) FROM internal.waiting_workers))"""
 
 
 @contextmanager
@@ -48,11 +57,14 @@ class Rig:
             shutil.copytree(ROOT / name, self.release / name)
         site.env = {k: v for k, v in site.env.items() if k != "PYTHONDONTWRITEBYTECODE"}
         site.env |= SETTINGS | {"PYTHONPATH": str(self.release / "services")}
+        (site.folder / "rules.toml").write_text(SQL_RULE)
+        site.env["STEPWATCH_CONFIG"] = str(site.folder / "rules.toml")
         self.consumer = site.start("consumer", wait=False)
         self.wait(lambda: self.find_problem(self.consumer) is None)
         self.gateways = [site.start("gateway", wait=False) for _ in range(2)]
         self.wait(self._is_ready)
         self.ledger = Ledger()
+        self.episodes = Episodes(site.folder / "undisturbed")
         self.publishers = Publishers([g.url for g in self.gateways], self.ledger, seed)
         self._jobs = []
 
@@ -64,18 +76,40 @@ class Rig:
         if self.cluster:
             self.cluster.start()
             self.cluster.leaders(list(self.topics.values()))
+        chunks = self._open_alerts(noise) if fault in AMID_ALERTS else []
         self._jobs.append(f"fault-{len(self._jobs) + 1}")
         self.publishers.publish_as(self._jobs[-1])
         self.await_rounds()
+        self.publishers.send(chain(*chunks[:1]), noise)
         # Not a wait for anything: it draws the moment of the fault.
         time.sleep(noise.uniform(0, 0.5))
         fault(self, noise)
         began = time.monotonic()
+        self.publishers.send(chain(*chunks[1:]), noise)
         self.await_rounds()
         self._settle()
+        if chunks:
+            self._await_alerts()
         seconds = time.monotonic() - began
         self.ledger.check(self.query, self._jobs[-1:])
+        self.episodes.check(self.query, last_only=True)
         return seconds
+
+    def _open_alerts(self, noise):
+        """Leaves some alerts open. Returns the chunks that remain."""
+        chunks, count = self.episodes.begin_job(), noise.randint(3, 7)
+        self.publishers.send(chain(*chunks[:count]), noise)
+        self.wait(self._is_stored)
+        self._await_alerts()
+        return chunks[count:]
+
+    def _await_alerts(self):
+        self.wait(lambda: not self.query(_NOT_EVALUATED))
+        self.wait(lambda: self.episodes.are_users_alerts_raised(self.query))
+
+    def count_failures(self, task):
+        status = self.ask(self.consumer, "GET", "/v1/status").json()
+        return next(each["failures"] for each in status["running"]["tasks"] if each["name"] == task)
 
     def await_rounds(self):
         """Until every worker has had a round acknowledged."""
@@ -138,6 +172,7 @@ class Rig:
     def finish(self):
         """Checks every job once more. Returns how many rows are in the archive."""
         self.ledger.check(self.query)
+        self.episodes.check(self.query)
         [(archived,)] = self.query("SELECT sum(row_count)::BIGINT FROM internal.archive_files")
         assert archived, "the faults must fall among moves to the archive"
         return archived

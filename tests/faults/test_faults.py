@@ -13,7 +13,7 @@ from tests.faults.rig import open_rig
 SEED = 8
 DAMAGE = {
     "DELETE FROM internal.steps WHERE rowid = (SELECT min(rowid) FROM internal.steps)": (
-        "steps of fault-1: 1 lost"
+        "steps of .*: 1 lost"
     ),
     "INSERT INTO internal.debug_tensors FROM debug_tensors LIMIT 1": "debug_tensors .*: 1 extra",
     "DELETE FROM dead_letters WHERE position = (SELECT max(position) FROM dead_letters)": (
@@ -31,6 +31,9 @@ DAMAGE = {
     "UPDATE internal.rollup_jobs SET workers = workers + 1": "rollup_jobs .*: wrong",
     "UPDATE internal.rollup_ops SET calls = calls * 2": "rollup_ops .*: wrong",
     "DELETE FROM internal.rollup_operations": "rollup_operations .* lost",
+    "DELETE FROM alerts WHERE rule = 'memory_growth'": "alerts of alerts-1: 1 lost",
+    "INSERT INTO alerts FROM alerts WHERE rule = 'memory_limit'": "alerts of alerts-1: 2 extra",
+    "UPDATE alerts SET resolved_step = resolved_step + 1": "alerts of alerts-1: 4 lost",
 }
 
 
@@ -45,7 +48,7 @@ def test_what_was_acknowledged_is_stored_once_after_each_fault(tmp_path, transpo
         assert all(rig.ledger.totals().values())
 
 
-def test_ledger_notices_a_lost_row_a_doubled_row_and_a_wrong_rollup(tmp_path):
+def test_ledger_notices_a_lost_row_a_doubled_row_and_a_wrong_rollup_or_alert(tmp_path):
     with open_rig(tmp_path, "embedded", SEED) as rig:
         rig.run(kill_consumer, random.Random(SEED))
         rig.kill(rig.consumer)
@@ -54,10 +57,14 @@ def test_ledger_notices_a_lost_row_a_doubled_row_and_a_wrong_rollup(tmp_path):
             def query(sql):
                 return db.execute(sql).fetchall()
 
-            rig.ledger.check(query)
+            def check():
+                rig.ledger.check(query)
+                rig.episodes.check(query)
+
+            check()
             for damage, complaint in DAMAGE.items():
                 db.begin()
                 db.execute(damage)
                 with pytest.raises(MismatchError, match=complaint):
-                    rig.ledger.check(query)
+                    check()
                 db.rollback()

@@ -42,7 +42,7 @@ class Workload:
         keys = [(origin.run, origin.worker, s.started_at_micros, s.number) for s in steps]
         padding = wire.PART_BYTES if count % PARTS_EVERY == 1 else 1
         contents = [
-            _summaries(steps, keys),
+            summarize(steps, keys),
             self._trace(steps[0], keys[0], padding),
             self._operations(keys[:5]),
             self._tensors(keys[:5]),
@@ -121,7 +121,7 @@ class Workload:
         return pb.TOPIC_DEBUG_EVENTS, payload, {"debug_tensors": rows}
 
 
-def _summaries(steps, keys):
+def summarize(steps, keys):
     pairs = list(zip(keys, steps, strict=True))
     rows = {
         "steps": [(*key, s.duration_nanos / 1e6, s.traced) for key, s in pairs],

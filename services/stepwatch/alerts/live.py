@@ -99,9 +99,9 @@ class LiveAlerts:
             # A save takes the place of most of the adopting, so that the pass is no longer for it.
             outcome = runner.run_pass(db, now, 0 if saving else self._setup.limits.adopting_seconds)
             _write(db, outcome.writes)
-        self._failures = 0
         if saving:
             self.save()
+        self._failures = 0
         return outcome.waiting
 
     def run_sql_rules(self, now: datetime) -> None:
