@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pytest
 
 from stepwatch.errors import BadInputError
-from stepwatch.store.archive import writer
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import restore, stream_backup
 from stepwatch.store.database import FILE_NAME, Store
@@ -29,16 +28,13 @@ def restored(tmp_path, content):
     return closing(Store(tmp_path / "restored"))
 
 
-def test_restored_store_reads_the_same_though_its_files_were_deleted_meanwhile(
-    pipeline, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(writer, "_READERS_SECONDS", 0)
+def test_restored_store_reads_the_same_though_its_files_were_deleted_meanwhile(pipeline, tmp_path):
     fill_history(pipeline)
     Retention(pipeline.store).run(Ages(0, 10**6), LATER)
     before = read_everything(pipeline.store), answer_cookbook(pipeline.store)
     chunks = stream_backup(pipeline.store)
     first = next(chunks)
-    Retention(pipeline.store).run(Ages(0, 0, delete_steps=0), LATER)
+    Retention(pipeline.store, readers_seconds=0).run(Ages(0, 0, delete_steps=0), LATER)
     assert pipeline.value("SELECT count(*) FROM node_stats") == 0
     with restored(tmp_path, first + b"".join(chunks)) as store:
         assert (read_everything(store), answer_cookbook(store)) == before

@@ -1,11 +1,13 @@
 """The `archive` command."""
 
+from contextlib import closing
 from typing import Annotated
 
 from typer import Option, Typer
 
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_rows, say
+from stepwatch.errors import BadInputError
 from stepwatch.settings import Settings, load
 
 commands = Typer()
@@ -20,6 +22,10 @@ def archive(
     forget_missing: Annotated[
         bool, Option("--forget-missing", help="Give up the rows of archive files that are gone.")
     ] = False,
+    remove_unlisted: Annotated[
+        bool,
+        Option("--remove-unlisted", help="Remove the archive files that the store does not list."),
+    ] = False,
     style: Output = Format.TABLE,
     data: Data = None,
     url: Url = None,
@@ -30,8 +36,8 @@ def archive(
     settings = load(
         data=data, url=url, archive_detail_days=detail_days, archive_steps_days=steps_days
     )
-    if forget_missing:
-        _forget_missing(settings)
+    if forget_missing or remove_unlisted:
+        _repair(settings, forget_missing, remove_unlisted)
     with connect(settings) as access:
         moved = access.archive(detail_days, steps_days)
     if moved or style is not Format.TABLE:
@@ -40,10 +46,16 @@ def archive(
         say("Nothing is old enough to move.")
 
 
-def _forget_missing(settings: Settings) -> None:
-    from stepwatch.store.database import Store
+def _repair(settings: Settings, forget_missing: bool, remove_unlisted: bool) -> None:
+    from stepwatch.store.archive import unlisted
+    from stepwatch.store.database import FILE_NAME, Store
     from stepwatch.store.folder import FolderLock
 
     with FolderLock(settings.data) as lock:
         lock.acquire()
-        Store(settings.data, forget_missing=True).close()
+        # A new store would list nothing, and the whole archive would go.
+        if remove_unlisted and not (settings.data / FILE_NAME).exists():
+            raise BadInputError(f"{settings.data} has no store: restore it first")
+        with closing(Store(settings.data, forget_missing=forget_missing)) as store:
+            if remove_unlisted:
+                unlisted.remove(unlisted.find(store))

@@ -1,5 +1,6 @@
 """The `restore` command."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,8 @@ def restore(
 ) -> None:
     """Put a backup in a data folder that has no store. Ingest resumes from its offsets."""
     from stepwatch.store import backup
+    from stepwatch.store.archive import unlisted
+    from stepwatch.store.database import Store
     from stepwatch.store.folder import FolderLock
 
     newest = max(path.glob(BACKUPS), default=None) if path.is_dir() else path
@@ -30,4 +33,11 @@ def restore(
     with FolderLock(folder) as lock:
         lock.acquire()
         backup.restore(newest, folder)
+        with closing(Store(folder)) as store:
+            others = unlisted.find(store)
     say(f"Restored {newest} to {folder}.")
+    if others:
+        say(
+            f"{len(others)} file(s) in its archive are not from this backup, and no query reads "
+            "them. `stepwatch archive --remove-unlisted` removes them."
+        )

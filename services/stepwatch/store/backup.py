@@ -20,7 +20,7 @@ from stepwatch.store.database import FILE_NAME, Store, staging
 TAR = "application/x-tar"
 _CHECKSUMS = "checksums.json"
 _CHUNK_BYTES = 1 << 20
-_ARCHIVED = re.compile(rf"{catalog.FOLDER_NAME}/[a-z_]+/day=[0-9-]+/[0-9a-f]+\.parquet")
+_ARCHIVED = re.compile(f"{catalog.FOLDER_NAME}/{catalog.FILE_PATTERN}")
 
 _HOLD_TOPICS = (
     "INSERT INTO internal.backup_offsets BY NAME SELECT ? AS taken_at, * FROM internal.offsets"

@@ -155,10 +155,9 @@ def test_queries_during_moves_see_each_row_once(pipeline):
     assert set(asking.result()) == {(12, 4 * 97)}
 
 
-def test_open_snapshot_keeps_the_files_that_it_reads(pipeline, monkeypatch):
-    monkeypatch.setattr(writer, "_READERS_SECONDS", 0)
+def test_open_snapshot_keeps_the_files_that_it_reads(pipeline):
     send_days(pipeline, [0])
-    keeper = Retention(pipeline.store)
+    keeper = Retention(pipeline.store, readers_seconds=0)
     keeper.run(EVERYTHING, LATER)
     with pipeline.store.transaction() as reader:
         assert reader.execute(COUNTS).fetchall() == [(3, 97)]
@@ -185,14 +184,14 @@ def move_and_die(folder, module, name, calls):
 
 @pytest.mark.parametrize(
     ("module", "name", "calls"),
-    [(retention, "write_file", 3), (catalog, "replace_files", 8), (Retention, "_commit", 4)],
-    ids=["files written", "rows deleted", "between slices"],
+    [(retention, "write_file", 3), (catalog, "replace_files", 8), (retention, "write_file", 12)],
+    ids=["files written", "rows deleted", "in a later slice"],
 )
 def test_kill_during_a_move_loses_and_doubles_nothing(tmp_path, module, name, calls):
     with closing(Pipeline(tmp_path)) as pipeline:
         send_days(pipeline, range(2))
         before = read_everything(pipeline.store)
-    target = getattr(module, "__qualname__", module.__name__.rpartition(".")[2])
+    target = module.__name__.rpartition(".")[2]
     program = f"from {__name__} import *; move_and_die(sys.argv[1], {target}, {name!r}, {calls})"
     killed = subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT)
     assert killed.returncode == -signal.SIGKILL

@@ -16,6 +16,7 @@ from duckdb import DuckDBPyConnection
 from stepwatch.errors import BadInputError
 
 FOLDER_NAME = "archive"
+FILE_PATTERN = r"[a-z_]+/day=[0-9-]+/[0-9a-f]+\.parquet"
 
 
 @dataclass(frozen=True)

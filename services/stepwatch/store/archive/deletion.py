@@ -6,7 +6,7 @@ from datetime import datetime
 from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError
-from stepwatch.store.archive import catalog
+from stepwatch.store.archive import catalog, unlisted
 from stepwatch.store.archive.catalog import Table, quote
 from stepwatch.store.archive.writer import write_file
 from stepwatch.store.database import Store
@@ -41,6 +41,7 @@ def delete_run(db: DuckDBPyConnection, store: Store, job: str, run: str) -> None
         raise BadInputError(f"job {job} has no run named {run}")
     if ("running",) in statuses:
         raise BadInputError(f"run {run} of job {job} is still running")
+    unlisted.delete_run(store, job, run)
     db.execute(_MARK_STALE, [job, run])
     its_own = f"job = {quote(job)} AND run = {quote(run)}"
     for file in catalog.list_files(db):

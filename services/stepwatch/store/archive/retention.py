@@ -1,19 +1,20 @@
-"""Moves rows past their age to the archive, and deletes by age if told to."""
+"""Moves old rows to the archive, by age and by size, and deletes by age if told to."""
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from duckdb import DuckDBPyConnection
+from duckdb import DuckDBPyConnection, TransactionException
 
 from stepwatch.errors import UnavailableError
 from stepwatch.store import kinds
-from stepwatch.store.archive import catalog, deletion
+from stepwatch.store.archive import catalog, deletion, size, unlisted
 from stepwatch.store.archive.catalog import File, Table, quote
 from stepwatch.store.archive.writer import sweep, write_file
 from stepwatch.store.database import Store, is_conflict
@@ -37,6 +38,16 @@ _SLICES = """
     SELECT min(second), max(second) + 1 FROM numbered GROUP BY day, number
     QUALIFY sum(size) >= 10 OR count_if(sum(size) < 10) OVER () <= 400
     ORDER BY 1"""
+# The rules look for their new rows in the DuckDB file alone.
+_LAST_EVALUATED = """
+    SELECT least(batch, (
+        SELECT min(batch) - 1 FROM internal.waiting_workers
+        SEMI JOIN internal.workers USING (job, run, worker)))
+    FROM internal.judged"""
+_BATCHED = """
+    SELECT table_name FROM duckdb_columns()
+    WHERE database_name = current_database() AND schema_name = 'internal'
+      AND column_name = 'batch'"""
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class Ages:
     archive_steps: float
     delete_detail: float | None = None
     delete_steps: float | None = None
+    archive_after_mb: int | None = None
+    """While the DuckDB file holds more than this, the oldest rows move before their age."""
 
 
 class _Slice(NamedTuple):
@@ -55,13 +68,17 @@ class _Slice(NamedTuple):
     since: datetime
     until: datetime
     day_is_over: bool
+    only: str = "true"
+    """A further condition on the rows."""
 
 
 class Retention:
     """The one writer of a store's archive. Any thread may call it, beside ingest and queries."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, readers_seconds: float = 2) -> None:
+        """A pass waits `readers_seconds` for queries to end, to remove the files it replaced."""
         self._store = store
+        self._readers_seconds = readers_seconds
         self._lock = threading.Lock()
 
     def run(self, ages: Ages, now: datetime) -> Counter[str]:
@@ -79,18 +96,45 @@ class Retention:
                         moved += self._try_move(group, part)
                     if end > _EPOCH:
                         self._commit(partial(deletion.drop_files, tables=group, before=end), group)
+                if end > _EPOCH:
+                    unlisted.drop_days(self._store, list(chain(*groups)), end)
             if steps_end > _EPOCH:
                 self._commit(partial(deletion.drop_runs, before=steps_end))
+            by_size = self._move_by_size(ages.archive_after_mb, now)
+            moved += by_size
             if moved["traces"]:
                 self._forget_traces()
-            sweep(self._store)
+            sweep(self._store, self._readers_seconds)
+            if by_size:
+                self._free_room()
         return moved
 
     def delete_run(self, job: str, run: str) -> None:
         with self._lock:
             self._commit(partial(deletion.delete_run, store=self._store, job=job, run=run))
             self._forget_traces()
-            sweep(self._store)
+            sweep(self._store, self._readers_seconds)
+
+    def _move_by_size(self, most_mb: int | None, now: datetime) -> Counter[str]:
+        moved: Counter[str] = Counter()
+        if most_mb is None:
+            return moved
+        with self._store.cursor() as db:
+            if (cutoff := size.find_cutoff(db, most_mb << 20, now)) is None:
+                return moved
+            [(batch,)] = db.execute(_LAST_EVALUATED).fetchall()
+            batched = {name for (name,) in db.execute(_BATCHED).fetchall()}
+        evaluated = f"coalesce(batch, 0) <= {batch}"
+        for group in (*catalog.DETAIL, *catalog.SUMMARIES):
+            only = evaluated if all(table.name in batched for table in group) else "true"
+            for part in self._plan(group, cutoff):
+                moved += self._try_move(group, part._replace(only=only))
+        return moved
+
+    def _free_room(self) -> None:
+        """If another transaction is in the way, one of the checkpoints of ingest does it later."""
+        with self._store.cursor() as db, suppress(TransactionException):
+            db.execute("CHECKPOINT")
 
     def _forget_traces(self) -> None:
         with self._store.kinds_lock, self._store.transaction() as db:
@@ -136,7 +180,9 @@ class Retention:
 
     def _move(self, db: DuckDBPyConnection, group: Sequence[Table], part: _Slice) -> Counter[str]:
         since, until = (f"{quote(at.isoformat())}::TIMESTAMPTZ" for at in part[:2])
-        inside = {t: f"WHERE {t.time} >= {since} AND {t.time} < {until}" for t in group}
+        inside = {
+            t: f"WHERE {t.time} >= {since} AND {t.time} < {until} AND {part.only}" for t in group
+        }
         moved: Counter[str] = Counter()
         changes = []
         for table in group:

@@ -13,8 +13,6 @@ from stepwatch.store.archive.catalog import File, Table, find_folder
 from stepwatch.store.archive.sorted_parquet import write_sorted
 from stepwatch.store.database import Store
 
-_READERS_SECONDS = 2
-
 _SPAN = "SELECT min({table.time}), max({table.time}), count(*) FROM ({rows})"
 _UNUSED = "FROM internal.written_files ANTI JOIN internal.archive_files USING (path)"
 
@@ -41,19 +39,24 @@ def write_file(
         return [File(table.name, path, first_at, last_at, count, target.stat().st_size)]
 
 
-def sweep(store: Store) -> None:
+def sweep(store: Store, readers_seconds: float) -> None:
     """Files that an open query or a backup may still read are left for the next call."""
     with store.cursor() as db:
         folder, unused = find_folder(db), [path for (path,) in db.execute(_UNUSED).fetchall()]
-    if not unused or not store.outlast_readers(_READERS_SECONDS):
+    if not unused or not store.outlast_readers(readers_seconds):
         return
     with explain_os_errors("write to the archive"):
         for path in unused:
-            (folder / path).unlink(missing_ok=True)
-            with suppress(OSError):
-                (folder / path).parent.rmdir()
+            remove_file(folder / path)
     with store.transaction() as db:
         db.execute("DELETE FROM internal.written_files WHERE list_contains(?, path)", [unused])
+
+
+def remove_file(path: Path) -> None:
+    """With the last file of a day goes its folder."""
+    path.unlink(missing_ok=True)
+    with suppress(OSError):
+        path.parent.rmdir()
 
 
 def sync(path: Path) -> None:
