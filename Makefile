@@ -8,6 +8,7 @@ RUN := "$(UV)" run --locked
 # protobuf 4.25, the oldest that pyproject.toml allows.
 PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 	--with grpcio-tools==1.62.3 --with 'setuptools<81' python -W ignore -m grpc_tools.protoc
+PYTEST := pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
 .PHONY: demo test quick faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
@@ -17,12 +18,11 @@ demo: uv
 
 test: uv
 	$(RUN) --group test python -m compileall -q services
-	UV="$(UV)" $(RUN) --group test pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	UV="$(UV)" $(RUN) --group test $(PYTEST) $(ARGS)
 
 # The tests that need no outside program, and start no server, command or job.
 quick: uv
-	$(RUN) --group test pytest --numprocesses $(JOBS) --dist loadfile \
-		-m "not outside and not processes" $(ARGS)
+	$(RUN) --group test $(PYTEST) -m "not outside and not processes" $(ARGS)
 
 # Needs Java 17 or later. The short form is part of `make test`.
 faults: uv

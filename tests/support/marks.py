@@ -9,6 +9,7 @@ import dis
 import inspect
 import re
 import subprocess
+from collections import Counter
 from functools import cache
 from types import CodeType
 
@@ -17,6 +18,8 @@ import pytest
 from tests.support.programs import missing
 
 _IMPORTS_TENSORFLOW = re.compile(r"^\s*(from|import) (tensorflow|keras)\b", re.MULTILINE)
+# Roughly what each mark adds to a test.
+_SECONDS = {"outside": 5, "processes": 2}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +27,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for mark in find_marks(*_list_roots(item)):
             item.add_marker(mark)
+    _put_slow_files_first(items)
+
+
+def _put_slow_files_first(items):
+    """So that no xdist worker is left alone with a long file at the end."""
+    seconds = Counter()
+    for item in items:
+        seconds[item.path] += 0.2 + sum(_SECONDS.get(mark.name, 0) for mark in item.iter_markers())
+    items.sort(key=lambda item: (-seconds[item.path], item.path))
 
 
 def _list_roots(item):
