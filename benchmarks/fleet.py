@@ -1,33 +1,59 @@
-"""A fleet at one untraced step a second, through a real broker, with rollups and alerts on.
+"""A fleet at one untraced step a second, with rollups and alerts on.
 
-    python -m benchmarks.fleet [--workers N] [--seconds N] [--history-minutes N]
+    python -m benchmarks.fleet [--way http|kafka] [--workers N] [--seconds N] [--source CHECKOUT]
 
-Each worker sends one envelope a second with three allocators, onto a store that already holds some
-of the same. A reader keeps opening the dashboard. With `--seconds 1200`, it is the soak.
+Over `http`, each worker has its own connection to `stepwatch serve`, which has default settings.
+With `kafka`, workers write to a real broker that `stepwatch consumer` reads. A step has three
+allocators, and the store already holds some of the same. A reader keeps opening the dashboard.
+The server's memory and CPU are those of all its processes. With `--seconds 1200`, it is the soak.
 """
 
 import argparse
 import statistics
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from benchmarks.fleet_load import running_fleet
+from benchmarks.fleet_load import WARM_UP_SECONDS, running_fleet
 from benchmarks.targets import report
 from benchmarks.watching import describe, watch
+from tests.support.programs import ROOT
 
 SOAK_SECONDS, MOST_BEHIND_SECONDS = 1200, 60
+WORKERS = {"http": 2_000, "kafka": 10_000}
 # The p99's target is for half of the full load.
 P99_WORKERS = 5_000
 
 
+def watch_workers(sent, seconds):
+    """How long their steps wait to be acknowledged, each second, and their requests a second."""
+    waits, began, requests = [], time.monotonic(), sent.requests
+    while time.monotonic() < began + seconds:
+        time.sleep(1)
+        waits.append(sent.wait_seconds)
+    return waits, (sent.requests - requests) / (time.monotonic() - began)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=10_000)
-    parser.add_argument("--seconds", type=int, default=180)
+    parser.add_argument("--way", choices=WORKERS, default="http")
+    parser.add_argument("--workers", type=int, help=f"by default, {WORKERS}")
+    parser.add_argument("--seconds", type=int, default=150)
+    parser.add_argument("--warm-up-seconds", type=int, default=WARM_UP_SECONDS)
     parser.add_argument("--history-minutes", type=int, default=60)
+    parser.add_argument("--source", type=Path, default=ROOT, help="the server's, as a checkout")
     given = parser.parse_args()
-    with running_fleet(given.workers, given.history_minutes) as fleet:
+    given.workers = given.workers or WORKERS[given.way]
+    load = (given.workers, given.history_minutes, given.way, given.source.resolve())
+    with running_fleet(*load, given.warm_up_seconds) as fleet, ThreadPoolExecutor(1) as pool:
+        sent = fleet[-1]
+        watching = pool.submit(watch_workers, sent, given.seconds)
         rate, delays, sizes, cores, passes, behind = watch(*fleet, given.seconds)
-    print(f"{given.workers:,} workers; cores:", ", ".join(f"{n} {c:.2f}" for n, c in cores.items()))
+        waits, requests = watching.result()
+    cores = {"server": cores.pop("consumer")} | cores
+    print(f"{given.workers:,} workers by {given.way}")
+    print("cores:", ", ".join(f"{name} {share:.2f}" for name, share in cores.items()))
     print("slowest pass seen:", ", ".join(f"{name} {s:.1f} s" for name, s in passes.items()))
     first, _, last = describe("publish to queryable", delays, "seconds")
     _, middle_size, last_size = describe("the server's memory", sizes, "MiB")
@@ -41,6 +67,10 @@ def main():
             for name, seconds in behind.items()
         ),
     ]
+    if given.way == "http":
+        print(f"requests a second: {requests:,.0f}; refused and sent again: {sent.refusals:,}")
+        first, _, last = describe("the mean worker's oldest unsent step", waits, "seconds")
+        met.append(report("seconds by which that wait grew", last - first, most=1))
     if given.workers <= P99_WORKERS:
         met.append(report("publish to queryable, p99 seconds", p99, most=2))
     else:

@@ -4,9 +4,10 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import httpx
+import psutil
 
 from benchmarks.fleet_load import STUCK_SECONDS
 from stepwatch.wire.envelope import Sealer
@@ -62,20 +63,34 @@ def probe(site, server, stop, delays, passes, behind):
             future.result()
 
 
+def add_up(process, measure):
+    """Over a process and all its descendants."""
+    total = measure(process)
+    for member in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += measure(member)
+    return total
+
+
+def count_cpu_seconds(process):
+    """Those of descendants that have ended too."""
+    return add_up(process, lambda member: sum(member.cpu_times()[:4]))
+
+
 def watch(site, server, processes, sent, seconds):
     """The rate sent, each probe's delay, the server's memory each second, the CPU shares, the
     slowest passes, and how far each job fell behind."""
     stop, delays, sizes, passes = threading.Event(), [], [], {"rollups": 0, "alerts": 0}
     behind = dict(passes)
-    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    before = {name: count_cpu_seconds(process) for name, process in processes.items()}
     began, sent_before = time.monotonic(), sent.value
     prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, delays, passes, behind)
     while time.monotonic() < began + seconds:
         time.sleep(1)
-        sizes.append(processes["consumer"].memory_info().rss / 2**20)
+        sizes.append(add_up(processes["consumer"], lambda p: p.memory_info().rss) / 2**20)
     spent = time.monotonic() - began
     rate = (sent.value - sent_before) / spent
-    cores = {name: (sum(p.cpu_times()[:2]) - before[name]) / spent for name, p in processes.items()}
+    cores = {name: (count_cpu_seconds(p) - before[name]) / spent for name, p in processes.items()}
     stop.set()
     prober.result()
     return rate, delays, sizes, cores, passes, behind
