@@ -42,7 +42,7 @@ def secured(tmp_path_factory):
     login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
     oauth = (
         "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
-        'unsecuredValidatorAllowableClockSkewMs="30000";'
+        'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorAllowableClockSkewMs="30000";'
     )
     broker = Broker(
         folder,
