@@ -59,7 +59,7 @@ def test_file_cut_short_does_not_stop_a_deletion(restored):
     short.write_bytes(short.read_bytes()[:100])
     for run in ("kept", "it's gone"):
         Retention(restored.store).delete_run("job", run)
-    assert list(restored.store.folder.glob("archive/steps/*/*")) == [short]
+    assert list(restored.store.folder.glob("archive/*/*/*")) == [short]
 
 
 def test_deleting_by_age_reaches_them(restored):

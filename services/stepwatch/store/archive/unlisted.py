@@ -45,11 +45,12 @@ def drop_days(store: Store, tables: Sequence[Table], before: datetime) -> None:
 
 
 def delete_run(store: Store, job: str, run: str) -> None:
-    its_own = f"job = {quote(job)} AND run = {quote(run)}"
+    """The job's own rollups counted the run, and no pass will correct these, so they go too."""
     for path in find(store):
         table, rows = catalog.TABLES[path.parts[-3]], catalog.scan(path.parent, [path.name])
-        if "run" not in table.owner:
-            continue
+        its_own = f"job = {quote(job)}"
+        if "run" in table.owner:
+            its_own += f" AND run = {quote(run)}"
         with store.cursor() as db, explain_os_errors("write to the archive"):
             own = others = 0
             # A file that a crash cut short cannot be read, by anyone.
