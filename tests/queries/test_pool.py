@@ -88,6 +88,8 @@ def test_result_that_would_fill_the_stores_process_is_refused_or_sent_in_pieces(
     sql, limits = "SELECT repeat('x', 20000) || range FROM range(600)", replace(LIMITS, result_mb=9)
     with pytest.raises(BadInputError, match="the result is larger than 9 MiB"):
         run_query(store, sql, {}, limits)
+    with pytest.raises(BadInputError, match="the result is larger"):
+        run_query(store, "SELECT list(range > 1) OVER () FROM range(2000)", {}, limits)
     assert [len(batch) for batch in Stream(store, sql, {}, limits)] == [300, 300]
     with pytest.raises(BadInputError, match="a row of the result is larger"):
         Stream(store, "SELECT repeat('x', 10000000)", {}, limits)

@@ -109,7 +109,7 @@ def test_closed_or_dropped_reader_frees_the_cursor_and_the_folder(where, served)
     with pytest.raises((StepwatchError, pa.ArrowInvalid), match="closed"):
         reader.read_all()
     stepwatch.query(ENDLESS, stream=True, **where)
-    wait_until(lambda: not served[0]._cursors)
+    wait_until(lambda: served[0].outlast_readers(0))
     assert stepwatch.query("SELECT 1", **where).num_rows == 1
 
 
@@ -145,7 +145,7 @@ def test_time_limit_is_for_each_batch_and_not_for_the_reader(pipeline):
 
 def test_stalled_stream_gives_up_its_cursor(pipeline):
     stream = Stream(pipeline.store, ENDLESS, {}, Limits(30, 10, idle_seconds=0.1))
-    wait_until(lambda: not pipeline.store._cursors)
+    wait_until(lambda: pipeline.store.outlast_readers(0))
     with pytest.raises(UnavailableError, match="without a read"):
         next(stream)
 

@@ -28,11 +28,11 @@ class Execution:
     """
 
     def __init__(self, pool: Pool, store: Store, request: Request, limits: Limits) -> None:
-        self._store, self._limits = store, limits
+        self._pool, self._store, self._request, self._limits = pool, store, request, limits
         self._is_stream = request.most_rows is None
         self._reading = threading.Lock()
         # Keeps a late `_stop` from killing a process that has gone on to another query.
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()
         self._has_started = self._has_ended = self._can_go_on = False
         self._error: BaseException | None = None
         self._deadline = time.monotonic() + _START_SECONDS
@@ -40,26 +40,12 @@ class Execution:
         # Whether the rows that were last read fell short of a batch, as the last ones do.
         self.may_be_over = False
         with ExitStack() as opened:
-            self._child = child = pool.take()
-            opened.callback(lambda: pool.give_back(child, self._can_go_on))
-            with ExitStack() as reading:
-                self._db = reading.enter_context(store.cursor())
-                self._snapshot = reading.enter_context(closing(Snapshot(store, self._db)))
-                self._query: Query | None = self._make_query(pool, request)
-                opened.push(reading.pop_all())
+            self._child = pool.take()
+            opened.callback(lambda: pool.give_back(self._child, self._can_go_on))
+            self._db = opened.enter_context(store.cursor())
+            self._snapshot = opened.enter_context(closing(Snapshot(store, self._db)))
             self._held = opened.pop_all()
-        child.check = self._check
-
-    def _make_query(self, pool: Pool, request: Request) -> Query:
-        child, catalog = self._child, self._snapshot.catalog
-        # The store empties `staging` when it opens, should this process have been killed.
-        spill = self._store.folder.resolve() / "staging" / f"query-{child.pid}"
-        setup = Setup(catalog.definitions, catalog.archive_folder, str(spill), pool.capacity)
-        is_new = setup != child.setup
-        has_views = not is_new and catalog.archive_views == child.archive_views
-        child.setup, child.archive_views = setup, catalog.archive_views
-        views = None if has_views else catalog.archive_views
-        return Query(request, catalog.sizes, setup if is_new else None, views)
+        self._child.check = self._check
 
     def read(self) -> pa.Table | None:
         """The next rows, or None after the last. The first call gives a table, or raises."""
@@ -67,7 +53,9 @@ class Execution:
             if not self._has_ended:
                 try:
                     self._idle_deadline = math.inf
-                    if self._is_stream and self._has_started:
+                    if not self._has_started:
+                        self._start()
+                    elif self._is_stream:
                         self._deadline = time.monotonic() + self._limits.seconds
                     if (rows := self._receive()) is not None:
                         if self._is_stream:
@@ -86,6 +74,8 @@ class Execution:
 
     def close(self) -> None:
         """Stops the query at once, even while another thread waits for its rows."""
+        if self._has_ended:
+            return
         closed = BadInputError("the stream is closed")
         if not self._reading.acquire(blocking=False):
             self._stop(closed)
@@ -102,17 +92,39 @@ class Execution:
             if self._has_ended:
                 self._held.close()
 
+    def _start(self) -> None:
+        try:
+            self._send_query()
+        except EOFError:
+            # It may have been killed a moment ago, while idle. That is no fault of this query.
+            with self._ending:
+                if self._child.error is not None:
+                    raise
+                dead, self._child = self._child, self._pool.take()
+                self._child.check = self._check
+            self._pool.give_back(dead, can_go_on=False)
+            self._send_query()
+        self._deadline = time.monotonic() + self._limits.seconds
+        self._has_started = True
+
+    def _send_query(self) -> None:
+        child, catalog = self._child, self._snapshot.catalog
+        # The store empties `staging` when it opens, should this process have been killed.
+        spill = self._store.folder.resolve() / "staging" / f"query-{child.pid}"
+        setup = Setup(catalog.definitions, catalog.archive_folder, str(spill), self._pool.capacity)
+        is_new = setup != child.setup
+        has_views = not is_new and catalog.archive_views == child.archive_views
+        child.setup, child.archive_views = setup, catalog.archive_views
+        views = None if has_views else catalog.archive_views
+        child.channel.send(Query(self._request, catalog.sizes, setup if is_new else None, views))
+        started, _ = child.channel.receive()
+        assert isinstance(started, Started)
+
     def _receive(self) -> pa.Table | None:
         channel = self._child.channel
-        if self._query is not None:
-            query, self._query = self._query, None
-            channel.send(query)
         while True:
             message, body = channel.receive()
             match message:
-                case Started():
-                    self._has_started = True
-                    self._deadline = time.monotonic() + self._limits.seconds
                 case Scan():
                     batch, is_last = self._snapshot.read(message)
                     channel.send(Scanned(is_last), b"" if batch is None else batch.serialize())
@@ -165,11 +177,7 @@ class Execution:
 
     def _find_outage(self) -> StepwatchError | None:
         # A closing store waits for its cursors, and its interrupt does not reach an idle one.
-        try:
-            with self._store.cursor():
-                return None
-        except UnavailableError as error:
-            return error
+        return None if self._store.is_open else UnavailableError("the store is closed")
 
     def _end(self, error: BaseException | None) -> None:
         with self._ending:

@@ -1,6 +1,7 @@
 """The query processes of this process: whose turn it is, and how much they take together."""
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -12,6 +13,8 @@ from stepwatch.errors import BadInputError, BusyError
 from stepwatch.queries.child import Child
 from stepwatch.queries.limits import Capacity, Limits, too_much_disk, too_much_memory
 from stepwatch.store.database import Store
+
+log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.02
 _KEPT_SECONDS = 300
@@ -72,13 +75,20 @@ class Pool:
                 if not self._busy:
                     self._changed.wait(_KEPT_SECONDS / 10 if self._idle else None)
             time.sleep(_WATCH_SECONDS)
-            self.close_idle(_KEPT_SECONDS)
-            self._enforce(Child.measure_memory, self.capacity.memory_mb, too_much_memory)
-            self._enforce(Child.measure_disk, self.capacity.disk_mb, too_much_disk)
-            with self._changed:
-                checks = [child.check for child in self._busy if child.check]
-            for check in checks:
-                check()
+            try:
+                self._check()
+            except Exception:
+                # Without this thread, no later query would have a limit.
+                log.exception("a query could not be stopped cleanly")
+
+    def _check(self) -> None:
+        self.close_idle(_KEPT_SECONDS)
+        self._enforce(Child.measure_memory, self.capacity.memory_mb, too_much_memory)
+        self._enforce(Child.measure_disk, self.capacity.disk_mb, too_much_disk)
+        with self._changed:
+            checks = [child.check for child in self._busy if child.check]
+        for check in checks:
+            check()
 
     def _enforce(
         self, measure: Callable[[Child], int], most_mb: int, refusal: Callable[[], BadInputError]

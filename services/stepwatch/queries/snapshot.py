@@ -8,6 +8,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from stepwatch.queries.messages import Definitions, Scan
+from stepwatch.queries.reader import open_reader
 from stepwatch.store.archive import catalog
 from stepwatch.store.database import Store
 
@@ -30,7 +31,7 @@ _SIZES = "SELECT schema_name || '.' || table_name, estimated_size FROM duckdb_ta
 # No file's name is used twice, so this changes whenever the archive's views do.
 _BEGIN = """
     BEGIN TRANSACTION READ ONLY;
-    SELECT bit_xor(md5_number(path)) FROM internal.archive_files"""
+    SELECT bit_xor(hash(path)) FROM internal.archive_files"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Snapshot:
         if scan != self._next_scan:
             self.close()
             sql = f"{scan.sql} OFFSET {scan.offset}" if scan.offset else scan.sql
-            self._reader = self._db.sql(sql).to_arrow_reader(scan.batch_rows)
+            self._reader = open_reader(self._db, sql, {}, scan.batch_rows)
         self.read_ahead()
         batch, self._next_batch = self._next_batch, None
         if batch is not None:

@@ -11,8 +11,11 @@ from stepwatch.queries.messages import Channel, Ended, Request, Rows
 from stepwatch.queries.process.check import check
 from stepwatch.queries.process.mirror import Mirror
 from stepwatch.queries.process.rewind import rewind
+from stepwatch.queries.reader import open_reader
 
 _PIECE_BYTES = 8 << 20
+# An item of a list may be one bit in Arrow, and becomes an object when it is shown.
+_ITEM_BYTES = 16
 _OUT_OF_MEMORY = ("Out of Memory Error", "std::bad_alloc", "MemoryError")
 
 
@@ -38,14 +41,14 @@ def answer(mirror: Mirror, request: Request, channel: Channel) -> Ended:
 def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
     checked = check(mirror.db, request.sql)
     params = {name: v for name, v in request.optional_params.items() if name in checked.params}
+    params.update(request.params)
     mirror.place_joins(in_store=checked.names_a_run)
     db = mirror.open_empty() if checked.only_describes else mirror.db
     db.execute("BEGIN TRANSACTION READ ONLY")
     try:
         if request.as_of is not None:
             rewind(db, request.as_of)
-        rows = db.sql(request.sql, params=params | dict(request.params))
-        with rows.to_arrow_reader(request.batch_rows) as reader:
+        with open_reader(db, request.sql, params, request.batch_rows) as reader:
             _send(reader, request, channel)
     finally:
         db.execute("ROLLBACK")
@@ -57,9 +60,9 @@ def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> N
     for batch in reader:
         if request.most_rows is not None:
             batch = batch.slice(0, request.most_rows - sent_rows)
-        for piece in _split(batch):
-            sent_rows, sent_bytes = sent_rows + piece.num_rows, sent_bytes + piece.nbytes
-            if piece.nbytes > request.result_mb << 20:
+        for piece, size in _split(batch):
+            sent_rows, sent_bytes = sent_rows + piece.num_rows, sent_bytes + size
+            if size > request.result_mb << 20:
                 raise too_large("a row of the result", request.result_mb)
             if request.most_rows is not None and sent_bytes > request.result_mb << 20:
                 raise too_large("the result", request.result_mb)
@@ -70,12 +73,23 @@ def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> N
         channel.send(Rows(may_be_last=True), _pack(reader.schema, []))
 
 
-def _split(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    if batch.nbytes <= _PIECE_BYTES or batch.num_rows <= 1:
-        yield batch
+def _split(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
+    size = batch.nbytes + _ITEM_BYTES * sum(map(_count_items, batch.columns))
+    if size <= _PIECE_BYTES or batch.num_rows <= 1:
+        yield batch, size
     else:
         yield from _split(batch.slice(0, batch.num_rows // 2))
         yield from _split(batch.slice(batch.num_rows // 2))
+
+
+def _count_items(array: pa.Array) -> int:
+    """Of its lists and maps, at any depth."""
+    if isinstance(array, pa.ListArray):
+        first, last = array.offsets[0].as_py(), array.offsets[-1].as_py()
+        return int(last - first + _count_items(array.values.slice(first, last - first)))
+    if isinstance(array, pa.StructArray):
+        return sum(_count_items(array.field(n)) for n in range(array.type.num_fields))
+    return 0
 
 
 def _pack(schema: pa.Schema, batches: list[pa.RecordBatch]) -> pa.Buffer:

@@ -17,6 +17,7 @@ _TABLE_FUNCTIONS = {
     *("duckdb_tables", "duckdb_views", "duckdb_columns", "duckdb_schemas", "duckdb_functions"),
     *("duckdb_types", "duckdb_keywords", "pragma_table_info", "pragma_database_size"),
 }
+_PARSE = "SELECT json_serialize_sql(?::VARCHAR, skip_null := true)"
 _FILE_LIKE = re.compile(r"[./\\*]")
 _READ_ONLY = "only one SELECT statement can be run; the store is read-only"
 
@@ -34,7 +35,7 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
     """A statement's type is not enough: a SELECT can hold a COPY, or call `checkpoint()`."""
     if "\0" in sql or sql.encode(errors="replace").decode() != sql:
         raise BadInputError("the query holds a NUL or a character that is not valid Unicode")
-    [(serialized,)] = db.execute("SELECT json_serialize_sql(?::VARCHAR)", [sql]).fetchall()
+    [(serialized,)] = db.execute(_PARSE, [sql]).fetchall()
     try:
         tree = json.loads(serialized)
     except RecursionError as error:

@@ -5,6 +5,7 @@ scan that the store's process answers.
 """
 
 import glob
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,6 @@ _THREAD_MB = 128
 # changes, so its footer can be kept.
 _LOCK_DOWN = """
     SET GLOBAL allowed_directories = [{folders}];
-    SET GLOBAL threads = least(current_setting('threads'), {most_threads});
     SET GLOBAL disabled_optimizers = 'common_subplan';
     SET GLOBAL parquet_metadata_cache = true;
     SET GLOBAL TimeZone = 'UTC';
@@ -81,11 +81,15 @@ class Mirror:
         """With everything but the tables and the archive's views."""
         setup, capacity = self._setup, self._setup.capacity
         memory_mb = int(capacity.memory_mb / capacity.processes * _MANAGED_SHARE)
+        threads = min(max(memory_mb // _THREAD_MB, 1), os.cpu_count() or 1)
         with suppress(OSError):
             Path(setup.spill_folder).parent.mkdir(exist_ok=True)
         db = duckdb.connect(
             config={
                 "memory_limit": f"{memory_mb}MiB",
+                # Given here, or DuckDB would first start several for each of the machine's cores.
+                "threads": threads,
+                "async_threads": threads,
                 "temp_directory": setup.spill_folder,
                 "max_temp_directory_size": f"{capacity.disk_mb // capacity.processes}MiB",
             }
@@ -95,7 +99,6 @@ class Mirror:
         db.execute(
             _LOCK_DOWN.format(
                 folders=", ".join(map(quote, folders)),
-                most_threads=max(memory_mb // _THREAD_MB, 1),
                 database=setup.definitions.database,
             )
         )

@@ -1,6 +1,6 @@
 """The store's tables as sources that DuckDB can scan, with its columns and filters pushed down.
 
-This is the one module that uses DuckDB's private interface for sources. The public one, a PyArrow
+This uses DuckDB's private interface for sources. The public one, a PyArrow
 dataset, cannot say how many rows it has, and the planner would then hash a table of 100 million
 nodes to join it with a few names.
 """
