@@ -1,5 +1,4 @@
 import os
-import shutil
 from contextlib import closing
 
 import pytest
@@ -8,8 +7,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from stepwatch.client.warn import warned  # noqa: E402
-from stepwatch.store.database import FILE_NAME, Store  # noqa: E402
 from tests.support.broker import Broker  # noqa: E402
+from tests.support.empty_store import ensure_store  # noqa: E402
 from tests.support.pipeline import Pipeline  # noqa: E402
 from tests.support.site import Site  # noqa: E402
 
@@ -60,20 +59,9 @@ def any_site(request, tmp_path):
         yield site
 
 
-@pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
-    """Copying this file is much quicker than running every migration again."""
-    folder = tmp_path_factory.mktemp("empty")
-    Store(folder).close()
-    return folder / FILE_NAME
-
-
 @pytest.fixture
-def pipeline(tmp_path, empty_store):
-    (tmp_path / "data").mkdir(exist_ok=True)
-    if not (tmp_path / "data" / FILE_NAME).exists():
-        shutil.copy(empty_store, tmp_path / "data")
-    with closing(Pipeline(tmp_path / "data")) as pipeline:
+def pipeline(tmp_path):
+    with closing(Pipeline(ensure_store(tmp_path / "data"))) as pipeline:
         yield pipeline
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from stepwatch.alert_settings import AlertSettings, Receiver
 from stepwatch.alerts.notify.outbox import notify
 from stepwatch.store.database import Store
+from tests.support.empty_store import ensure_store
 from tests.support.programs import wait_until
 
 HOUR = 3600
@@ -16,7 +17,7 @@ class Desk:
     """A store, its receivers, and a clock that reads in seconds from the start of the test."""
 
     def __init__(self, folder):
-        self.store = Store(folder)
+        self.store = Store(ensure_store(folder))
         self.start = datetime.now(UTC).replace(microsecond=0)
         self.receivers = []
 
