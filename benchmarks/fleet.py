@@ -9,7 +9,9 @@ The server's memory and CPU are those of all its processes. With `--seconds 1200
 """
 
 import argparse
+import os
 import statistics
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,13 @@ SOAK_SECONDS, MOST_BEHIND_SECONDS = 1200, 60
 WORKERS = {"http": 2_000, "kafka": 10_000}
 # The p99's target is for half of the full load.
 P99_WORKERS = 5_000
+
+
+def read_behind_sql(source):
+    """That of the server's own checkout, since the internal tables differ between releases."""
+    program = "from benchmarks.watching import BEHIND; print(BEHIND)"
+    env = os.environ | {"PYTHONPATH": str(source / "services")}
+    return subprocess.check_output([sys.executable, "-c", program], cwd=source, env=env, text=True)
 
 
 def watch_workers(sent, seconds):
@@ -45,11 +54,12 @@ def main():
     parser.add_argument("--source", type=Path, default=ROOT, help="the server's, as a checkout")
     given = parser.parse_args()
     given.workers = given.workers or WORKERS[given.way]
-    load = (given.workers, given.history_minutes, given.way, given.source.resolve())
+    behind_sql = read_behind_sql(source := given.source.resolve())
+    load = (given.workers, given.history_minutes, given.way, source)
     with running_fleet(*load, given.warm_up_seconds) as fleet, ThreadPoolExecutor(1) as pool:
         sent = fleet[-1]
         watching = pool.submit(watch_workers, sent, given.seconds)
-        rate, delays, sizes, cores, passes, behind = watch(*fleet, given.seconds)
+        rate, delays, sizes, cores, passes, behind = watch(*fleet, given.seconds, behind_sql)
         waits, requests = watching.result()
     cores = {"server": cores.pop("consumer")} | cores
     print(f"{given.workers:,} workers by {given.way}")

@@ -22,7 +22,7 @@ BEHIND = """
            (SELECT epoch(now() - min(window_end)) FROM internal.stale_minutes) AS rollups"""
 
 
-def probe(site, server, stop, delays, passes, behind):
+def probe(site, server, stop, delays, passes, behind, behind_sql):
     """Times a step from its publishing until it is committed. Probes do not wait for each other.
 
     Every five seconds it also reads as a user would, and notes each job's slowest pass and the age
@@ -39,7 +39,7 @@ def probe(site, server, stop, delays, passes, behind):
 
     def read():
         client.get("/").raise_for_status()
-        for name, seconds in server.rows(BEHIND)[0].items():
+        for name, seconds in server.rows(behind_sql)[0].items():
             behind[name] = max(behind[name], seconds or 0)
         for task in client.get("/v1/status").json()["running"]["tasks"]:
             if task["name"] in passes:
@@ -77,14 +77,15 @@ def count_cpu_seconds(process):
     return add_up(process, lambda member: sum(member.cpu_times()[:4]))
 
 
-def watch(site, server, processes, sent, seconds):
+def watch(site, server, processes, sent, seconds, behind_sql=BEHIND):
     """The rate sent, each probe's delay, the server's memory each second, the CPU shares, the
     slowest passes, and how far each job fell behind."""
     stop, delays, sizes, passes = threading.Event(), [], [], {"rollups": 0, "alerts": 0}
     behind = dict(passes)
     before = {name: count_cpu_seconds(process) for name, process in processes.items()}
     began, sent_before = time.monotonic(), sent.value
-    prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, delays, passes, behind)
+    findings = (delays, passes, behind)
+    prober = ThreadPoolExecutor(1).submit(probe, site, server, stop, *findings, behind_sql)
     while time.monotonic() < began + seconds:
         time.sleep(1)
         sizes.append(add_up(processes["consumer"], lambda p: p.memory_info().rss) / 2**20)
