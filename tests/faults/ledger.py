@@ -40,12 +40,14 @@ class Ledger:
     def __init__(self):
         self._lock = threading.Lock()
         self._rows = defaultdict(lambda: defaultdict(list))
+        self._rollups = defaultdict(dict)
         self._letters = []
         self._doubtful = Counter()
         self.sent = Counter()
 
     def acknowledge(self, parcel, position):
         with self._lock:
+            self._rollups.pop(parcel.job, None)
             self.sent["envelopes"] += 1
             self.sent["envelopes in parts"] += parcel.in_parts
             for table, rows in parcel.rows.items():
@@ -80,7 +82,7 @@ class Ledger:
                 compare(f"{table} of {job}", stored, rows[table])
             for table, (columns, recompute) in ROLLUPS.items():
                 stored = query(f"SELECT {columns} FROM {table} WHERE job = '{job}'")
-                _compare_rollup(f"{table} of {job}", stored, recompute(rows))
+                _compare_rollup(f"{table} of {job}", stored, self._recompute(job, recompute))
         counts = [
             (table, job, len(rows))
             for job, tables in self._rows.items()
@@ -90,6 +92,12 @@ class Ledger:
         compare("row counts", query(_COUNTS), counts)
         self._check_letters(query(_LETTERS))
         compare("staged parts", query("SELECT producer_id, sequence FROM internal.parts"), [])
+
+    def _recompute(self, job, recompute):
+        known = self._rollups[job]
+        if recompute not in known:
+            known[recompute] = recompute(self._rows[job])
+        return known[recompute]
 
     def _check_letters(self, stored):
         unasked = set(stored) - set(self._letters)
