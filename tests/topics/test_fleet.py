@@ -16,6 +16,7 @@ from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError
 from stepwatch.topics.contract import topic_names
 from stepwatch.topics.kafka.group import Group
+from stepwatch.topics.kafka.publisher import KafkaPublisher
 from stepwatch.topics.kafka.reader import KafkaReader
 from stepwatch.topics.transport import Transport
 from stepwatch.wire.envelope import Origin, Sealer
@@ -121,9 +122,11 @@ def noise(size):
     return random.Random(1).randbytes(size).hex()
 
 
-def test_added_partitions_are_used_by_both_ends(open_store, admin, topic, monkeypatch):
-    monkeypatch.setattr("stepwatch.topics.kafka.publisher._METADATA_MS", 200)
+def test_added_partitions_are_used_by_both_ends(open_store, admin, topic):
     pipeline = open_store()
+    transport = pipeline.transport
+    pipeline.publisher.close()
+    pipeline.publisher = KafkaPublisher(transport.kafka, transport.prefix, transport.options, 200)
     with running(pipeline) as (consumer, _):
         positions = publish(pipeline, 20)
         assert consumer.catch_up(30)

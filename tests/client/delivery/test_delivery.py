@@ -2,16 +2,21 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import stepwatch
 from stepwatch.client.delivery.destination import Destination
+from stepwatch.client.delivery.sender import Sender
 from stepwatch.client.delivery.spool import Spool
+from stepwatch.client.options import read_options
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.pipeline import make_step, seal_steps, seal_trace
 from tests.support.programs import free_port, wait_until
+from tests.support.spool import spooled
 
 COUNT = "SELECT count(*) AS rows, count(DISTINCT step) AS steps FROM steps"
 # Takes a hundred steps for each line that it reads, and then says so.
@@ -29,10 +34,6 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subproce
 def take_steps(job):
     print(file=job.stdin, flush=True)
     assert job.stdout.readline() == "\n"
-
-
-def spooled(tmp_path):
-    return list((tmp_path / "spool").rglob("*.envelope"))
 
 
 def test_server_down_killed_and_hanging_costs_no_step(site, tmp_path):
@@ -85,17 +86,16 @@ def test_job_exits_though_the_server_never_answers(site, tmp_path):
     assert spooled(tmp_path)
 
 
-def test_full_spool_drops_the_oldest_and_the_server_sees_how_many(site, monkeypatch, tmp_path):
-    monkeypatch.setattr("stepwatch.client.delivery.sender._RECORDS_AT_ONCE", 1)
-    monkeypatch.setenv("STEPWATCH_SPOOL_MB", "1")
+def test_full_spool_drops_the_oldest_and_the_server_sees_how_many(site, tmp_path):
     port = free_port()
-    with stepwatch.init("job", url=f"http://127.0.0.1:{port}") as run:
-        for _ in range(1000):
-            with run.step():
-                pass
+    options = read_options(job="job", url=f"http://127.0.0.1:{port}", spool_mb=1)
+    with closing(Sender(options, lambda: None, records_at_once=1)) as sender:
+        for step in map(make_step, range(1000)):
+            sender.add_step(SimpleNamespace(add_to=lambda to, step=step: to.steps.append(step)))
         wait_until(lambda: len(spooled(tmp_path)) >= 256)
         assert len(spooled(tmp_path)) <= 260
         server = site.start(port=port)
+        wait_until(lambda: not spooled(tmp_path))
     server.settle()
     [kept] = server.rows("SELECT count(*) AS n, count(*) FILTER (step >= 900) AS latest FROM steps")
     [lost] = server.rows("SELECT sum(count)::INTEGER AS n FROM drops")

@@ -26,6 +26,7 @@ from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Trace
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 from tests.support.pipeline import make_step, seal_steps, seal_trace
 from tests.support.programs import free_port, wait_until
+from tests.support.spool import spooled
 
 BLOCK = 4096
 NOWHERE = Destination("url", "x")
@@ -41,10 +42,6 @@ def leave_spool(root, destination, origin, steps):
         step.id, step.number = number + 1, number
         spool.add(seal_steps(sealer, [step], origin), 1)
     spool.close()
-
-
-def spooled(tmp_path):
-    return sorted((tmp_path / "spool").rglob("*.envelope"))
 
 
 def test_adopting_more_than_the_spool_holds_loses_nothing(site, tmp_path):

@@ -43,7 +43,13 @@ class Record(Protocol):
 class Sender:
     """Belongs to one process. Nothing raises, and only `flush` and `close` block."""
 
-    def __init__(self, options: Options, heartbeat: Callable[[], Heartbeat | None]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        heartbeat: Callable[[], Heartbeat | None],
+        records_at_once: int = _RECORDS_AT_ONCE,
+    ) -> None:
+        self._records_at_once = records_at_once
         self._options = options
         self._heartbeat = heartbeat
         self._sealer = Sealer()
@@ -216,7 +222,7 @@ class Sender:
 
     def _seal_queues(self, topic: Topic, *queues: tuple[deque[Record], bool]) -> None:
         waiting = chain.from_iterable(_take(queue, only_ready) for queue, only_ready in queues)
-        while records := list(islice(waiting, _RECORDS_AT_ONCE)):
+        while records := list(islice(waiting, self._records_at_once)):
             try:
                 payload = Payload()
                 for record in records:

@@ -52,7 +52,10 @@ class _KeyPartitioner(Partitioner):  # type: ignore[misc]
 
 
 class KafkaPublisher:
-    def __init__(self, brokers: str, prefix: str, options: KafkaOptions) -> None:
+    def __init__(
+        self, brokers: str, prefix: str, options: KafkaOptions, metadata_ms: int = _METADATA_MS
+    ) -> None:
+        self._metadata_ms = metadata_ms
         self._cluster = Cluster(brokers, options)
         self._open_another = partial(KafkaPublisher, brokers, prefix, options)
         self._action = f"write to the topics {prefix}.*"
@@ -75,7 +78,7 @@ class KafkaPublisher:
             batch_size=256 << 10,
             delivery_timeout_ms=_DELIVERY_MS,
             max_block_ms=CONNECT_MS,
-            metadata_max_age_ms=_METADATA_MS,
+            metadata_max_age_ms=self._metadata_ms,
             metrics_enabled=False,
             partitioner=_KeyPartitioner(),
         )
