@@ -34,6 +34,7 @@ _POLL_BYTES = 4 << 20
 _POLL_MESSAGES = 20_000
 _IDLE_SECONDS = 0.02
 _TRIM_MESSAGES = 2_000
+_INSERT_ROWS, _INSERT_BYTES = 256, 128 << 10
 _SPARE_BYTES, _COPIED_BYTES = 4 << 20, 32 << 20
 
 _TABLES = (
@@ -53,6 +54,8 @@ _ROOM = """
     SELECT freelist_count * page_size, (page_count - freelist_count) * page_size
     FROM pragma_freelist_count, pragma_page_count, pragma_page_size"""
 _READ = "SELECT offset, value FROM messages WHERE topic = ? AND offset >= ? ORDER BY offset LIMIT ?"
+
+_Row = tuple[str, int, bytes]
 
 
 class _File:
@@ -134,7 +137,7 @@ class EmbeddedPublisher(_File):
         partitions = {topic: Partition(name, 0) for topic, name in self._names.items()}
         positions = []
 
-        def make_rows(ends: dict[str, int]) -> Iterator[tuple[str, int, bytes]]:
+        def make_rows(ends: dict[str, int]) -> Iterator[_Row]:
             for envelope in envelopes:
                 partition = partitions[envelope.topic]
                 name = partition.topic
@@ -146,7 +149,9 @@ class EmbeddedPublisher(_File):
         with self._transaction():
             starts = dict(self._db.execute("SELECT name, next_offset FROM topics"))
             ends = dict(starts)
-            self._db.executemany("INSERT INTO messages VALUES (?, ?, ?)", make_rows(ends))
+            for rows in _group_rows(make_rows(ends)):
+                insert = "INSERT INTO messages VALUES " + ", ".join(["(?, ?, ?)"] * len(rows))
+                self._db.execute(insert, list(chain.from_iterable(rows)))
             self._db.executemany(
                 "UPDATE topics SET next_offset = ? WHERE name = ?",
                 [(end, name) for name, end in ends.items() if end != starts[name]],
@@ -173,6 +178,23 @@ class EmbeddedPublisher(_File):
                 if _is_locked(error):
                     raise
                 report(index, error)
+
+
+def _group_rows(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
+    """Many to a statement, since after each one this thread waits for the interpreter's lock.
+
+    A cached statement keeps a copy of its values, so a large row goes alone.
+    """
+    group: list[_Row] = []
+    size = 0
+    for row in rows:
+        if group and (len(group) == _INSERT_ROWS or size + len(row[2]) > _INSERT_BYTES):
+            yield group
+            group, size = [], 0
+        group.append(row)
+        size += len(row[2])
+    if group:
+        yield group
 
 
 def _is_locked(error: Exception) -> bool:
