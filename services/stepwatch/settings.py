@@ -205,7 +205,7 @@ class Settings(BaseModel):
     )
     archive_steps_days: Days = Field(14, description="Steps and rollups move at this age.")
     archive_after_mb: int = Field(
-        4096, ge=1, description="Past this size of the store, the oldest rows move at any age."
+        4096, ge=1, description="Past this size of the DuckDB file, its oldest rows move at any age."
     )
     delete_detail_days: Days | None = Field(
         None, description="That detail is deleted at this age. Unset, it is kept."
