@@ -90,7 +90,7 @@ def fill_past(pipeline, workers, minutes, end_seconds):
     # Later windows are built from the past's steps and single minutes, never from its long windows.
     with patch.object(windows, "FIND", windows.FIND.replace("(1), (5), (60)", "(1)")):
         refresh_rollups(pipeline.store)
-    pipeline.judge(datetime.fromtimestamp(end_seconds, UTC))
+    pipeline.evaluate(datetime.fromtimestamp(end_seconds, UTC))
     pipeline.alerts.save()
 
 

@@ -184,7 +184,7 @@ class Settings(BaseModel):
         512,
         ge=128,
         description="DuckDB's memory limit, shared by ingest, rollups and pages. "
-        "A quarter of it stays in use as a cache. It uses one core for each 128 MiB, at most.",
+        "It uses one core for each 128 MiB, at most.",
     )
     query_seconds: float = Field(30, gt=0, description="A query is stopped after this long.")
     query_memory_mb: int = Field(
@@ -205,7 +205,9 @@ class Settings(BaseModel):
     )
     archive_steps_days: Days = Field(14, description="Steps and rollups move at this age.")
     archive_after_mb: int = Field(
-        4096, ge=1, description="Past this size of the DuckDB file, its oldest rows move at any age."
+        4096,
+        ge=1,
+        description="Past this size of the DuckDB file, its oldest rows move at any age.",
     )
     delete_detail_days: Days | None = Field(
         None, description="That detail is deleted at this age. Unset, it is kept."

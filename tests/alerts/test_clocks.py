@@ -35,7 +35,7 @@ def report(pipeline, ago, numbers=(), mib=lambda n: 100, ms=10, status="RUNNING"
     pipeline.serve(
         pipeline.sealer.seal(ORIGIN, TOPIC_STEPS, Payload(steps=steps, heartbeat=heartbeat))
     )
-    pipeline.judge()
+    pipeline.evaluate()
 
 
 def listen(pipeline, until, since=-9999):
@@ -44,7 +44,7 @@ def listen(pipeline, until, since=-9999):
     with pipeline.store.transaction() as db:
         db.execute("DELETE FROM internal.progress")
         db.execute("INSERT INTO internal.progress VALUES (?, ?)", times)
-    pipeline.judge()
+    pipeline.evaluate()
     return pipeline.value(FIRING)
 
 

@@ -88,7 +88,7 @@ def test_pass_that_hangs_blocks_no_ingest_checkpoint_or_reopening(pipeline):
             pipeline.store.reopen()
         with pytest.raises(UnavailableError):
             passing.result()
-    pipeline.judge(at(2))
+    pipeline.evaluate(at(2))
     assert pipeline.tuples("SELECT rule, fired_step FROM alerts") == [("memory_limit", 0)]
 
 
@@ -104,7 +104,7 @@ def test_silent_process_is_killed(pipeline):
     pipeline.send_steps([make_step(peak_bytes=MIB)])
     for seconds in ("0.01", "0.02"):
         with pytest.raises(RulesProcessError, match=f"no answer for {seconds} s, and was killed"):
-            pipeline.judge()
+            pipeline.evaluate()
         assert not find_children(None, MODULE)
 
 
@@ -121,9 +121,9 @@ def test_rules_that_keep_failing_are_started_less_and_less_often(pipeline):
     pipeline.send_steps([make_step(memory=NEAR_LIMIT)])
     for now in range(16):  # noqa: B007
         with pytest.raises(UnavailableError, match="cannot start"):
-            pipeline.judge()
+            pipeline.evaluate()
     now = 16
-    pipeline.judge()
+    pipeline.evaluate()
     assert starts == [0, 1, 2, 4, 8, 16]
     assert pipeline.value("SELECT rule FROM alerts") == "memory_limit"
 

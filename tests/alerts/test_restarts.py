@@ -212,7 +212,7 @@ def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monke
 
     assert pipeline.alerts.run_pass(at(10)) == pipeline.value(MARKED) == 4
     assert pipeline.tuples("SELECT worker FROM alerts") == [("9",)]
-    pipeline.judge(at(10))
+    pipeline.evaluate(at(10))
     assert pipeline.value(MARKED) == 0
     assert pipeline.tuples(EPISODES) == [("memory_limit", w, "firing", 5, None) for w in "89"]
 

@@ -62,7 +62,7 @@ def test_flood_alerts_and_the_oldest_go_with_a_record(pipeline):
     state = "SELECT list(state) FROM alerts WHERE rule = 'dead_letters'"
     pipeline.put_raw(*[b"\xff" * 744] * 99)
     pipeline.drain()
-    pipeline.judge()
+    pipeline.evaluate()
     assert pipeline.value(state) is None
     pipeline.put_raw(b"\xff" * 744)
     pipeline.drain()
@@ -71,9 +71,9 @@ def test_flood_alerts_and_the_oldest_go_with_a_record(pipeline):
     assert pipeline.tuples("SELECT worker, reason, count FROM drops") == [
         ("stepwatch.steps:0", "dead letters over dead_letters_mb, from offset 0 to 89", 90)
     ]
-    pipeline.judge()
+    pipeline.evaluate()
     assert pipeline.value(state) == ["firing"]
-    pipeline.judge(datetime.now(UTC) + timedelta(minutes=6))
+    pipeline.evaluate(datetime.now(UTC) + timedelta(minutes=6))
     assert pipeline.value(state) == ["resolved"]
 
 

@@ -44,7 +44,7 @@ def test_parents_report_adds_to_the_childs_and_makes_no_second_death(pipeline, o
     ]
     for batch in order:
         pipeline.send(*(beats[index] for index in batch))
-        pipeline.judge()
+        pipeline.evaluate()
     assert read_worker(pipeline) == {"status": "failed", "signal": 6, **CONTEXT, **CRASH}
     assert pipeline.tuples(DEATHS) == [("failed", "node-1", CRASH["error"], 6)]
     assert pipeline.value("SELECT count(*) FROM alerts WHERE rule = 'worker_died'") == 1

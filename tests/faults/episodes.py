@@ -41,7 +41,7 @@ class Episodes:
         with closing(Pipeline(folder)) as undisturbed:
             for chunk in self._make_chunks("undisturbed"):
                 undisturbed.send(*(wire.parse(parcel.body) for parcel in chunk))
-                undisturbed.judge()
+                undisturbed.evaluate()
             self._expected = undisturbed.tuples(_BUILT_IN.format("undisturbed"))
         assert sorted(row[:2] for row in self._expected) == [(rule, "resolved") for rule in RULES]
 

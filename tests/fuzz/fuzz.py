@@ -121,7 +121,7 @@ def use_store(pipeline):
     """Whatever was accepted must not stop the work that follows it."""
     pipeline.drain()
     refresh_rollups(pipeline.store)
-    pipeline.judge()
+    pipeline.evaluate()
     failed = pipeline.rows("SELECT summary FROM alerts WHERE rule = 'rule_failed'")
     assert not failed, failed
     Retention(pipeline.store).run(Ages(0, 10**6), datetime(2026, 1, 1, tzinfo=UTC))

@@ -80,7 +80,7 @@ def test_ops_leave_out_warm_up_and_keep_lanes_apart(pipeline, query):
 def test_leaking_run_shows_its_alert_and_no_other_runs(pipeline, query):
     leaking = send(pipeline, query, "leak", timed([1] * 600, [(500 + n) << 20 for n in range(600)]))
     healthy = send(pipeline, query, "flat", timed([1] * 600, [500 << 20] * 600))
-    pipeline.judge(leaking.last_seen_at)
+    pipeline.evaluate(leaking.last_seen_at)
     assert [(a.state, a.allocator) for a in summarize(query, leaking).alerts] == [
         ("firing", "host")
     ]

@@ -28,7 +28,7 @@ class Debugged:
 
         def enough():
             self.pipeline.drain()
-            self.pipeline.judge()
+            self.pipeline.evaluate()
             rows = self.pipeline.rows(sql)
             return [rows] if len(rows) >= count else None
 

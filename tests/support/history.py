@@ -58,7 +58,7 @@ def fill_history(pipeline):
 
     pipeline.send(*envelopes)
     refresh_rollups(pipeline.store)
-    pipeline.judge(END)
+    pipeline.evaluate(END)
 
 
 def _step(number, seconds, ms, held_mib=1000, **fields):

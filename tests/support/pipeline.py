@@ -95,7 +95,7 @@ class Pipeline:
         self.alerts.close()
         self.alerts = LiveAlerts(self.store, AlertSettings(**settings), clock, start, limits)
 
-    def judge(self, now=None):
+    def evaluate(self, now=None):
         self.alerts.run(now or datetime.now(UTC))
 
     def rows(self, sql, **params):

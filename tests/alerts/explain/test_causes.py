@@ -40,14 +40,14 @@ def leak(pipeline, numbers, allocator="host"):
         for n in numbers
     ]
     pipeline.send_steps([make_step(n, n, memory=m) for n, m in zip(numbers, memory, strict=True)])
-    pipeline.judge()
+    pipeline.evaluate()
 
 
 def diagnose(pipeline, sites, allocator="host", micros=0):
     at = START_MICROS + 500_000_000 + micros
     diagnosis = {"at_micros": at, "step": 500, "allocator": allocator, "sites": sites}
     pipeline.send(seal(pipeline, diagnoses=[diagnosis]))
-    pipeline.judge()
+    pipeline.evaluate()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_cause_stays_through_revisions_and_the_end(pipeline, sites, cause, words
     )
     heartbeat = {"at_micros": START_MICROS + 601_000_000, "status": "STATUS_FAILED"}
     pipeline.send(seal(pipeline, heartbeat=heartbeat | {"error": "MemoryError"}))
-    pipeline.judge()
+    pipeline.evaluate()
     assert pipeline.tuples(CAUSE) == [cause]
     if cause[0]:
         died = "SELECT cause_line, summary FROM alerts WHERE rule = 'worker_died'"

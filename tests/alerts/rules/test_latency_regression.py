@@ -111,7 +111,7 @@ def test_live_passes_agree_with_a_backtest_across_a_restart(pipeline):
     steps = loop(800, lambda n: 0.015, bursts(20, lambda n: 200 if 200 <= n < 600 else 69))
     for first in range(0, 800, 135):
         send(pipeline, 0, steps[first : first + 135])
-        pipeline.judge(at(first))
+        pipeline.evaluate(at(first))
         pipeline.alerts.save()
         pipeline.restart_alerts()
     [alert] = alerts(steps)

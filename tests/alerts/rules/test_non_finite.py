@@ -38,21 +38,21 @@ def test_only_a_loss_fires(pipeline):
             for name, value in (losses | others).items()
         )
     )
-    pipeline.judge(at(5))
+    pipeline.evaluate(at(5))
     assert {alert["run"] for alert in list_alerts(pipeline, **settings)} == set(losses)
 
 
 def test_one_alert_names_the_first_step_though_it_arrives_late(pipeline):
     pipeline.send(seal_log(pipeline, 6, {"loss": 2.5}))
-    pipeline.judge(at(10))
+    pipeline.evaluate(at(10))
     assert list_alerts(pipeline) == []
     pipeline.send(*(seal_log(pipeline, n, {"loss": nan}) for n in (9, 8)))
-    pipeline.judge(at(10))
+    pipeline.evaluate(at(10))
     assert pipeline.value("SELECT summary FROM alerts") == "loss was NaN at step 8."
     pipeline.restart_alerts()
     for number, worker, value in (7, "1", inf), (10, "0", nan):
         pipeline.send(seal_log(pipeline, number, {"loss": value}, Origin("job", "run", worker)))
-        pipeline.judge(at(10))
+        pipeline.evaluate(at(10))
     [alert] = list_alerts(pipeline)
     assert (alert["state"], alert["severity"], alert["worker"]) == ("firing", "critical", "1")
     assert (alert["fired_step"], alert["summary"]) == (7, "loss was infinite at step 7.")
@@ -70,7 +70,7 @@ def test_tfdbg_names_the_op_unless_the_loss_was_bad_in_an_earlier_step(
     ]
     for envelope in envelopes[::order]:
         pipeline.send(envelope)
-        pipeline.judge(at(60))
+        pipeline.evaluate(at(60))
     [alert] = list_alerts(pipeline)
     assert alert["fired_step"] == step
     assert alert["summary"].startswith(words)

@@ -22,7 +22,7 @@ def judge(pipeline, steps, field="steps"):
     for start in range(0, len(steps), 200):
         payload = Payload(**{field: steps[start : start + 200]})
         pipeline.send(pipeline.sealer.seal(ORIGIN, TOPIC_STEPS, payload))
-        pipeline.judge()
+        pipeline.evaluate()
     return pipeline.rows("FROM alerts")
 
 

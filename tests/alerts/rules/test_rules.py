@@ -49,7 +49,7 @@ def feed(pipeline, numbers, size=None, ms=None, workers="0", run="run", every=50
         pipeline.send(*envelopes)
         if options.get("restart"):
             pipeline.restart_alerts()
-        pipeline.judge(at(options.get("offset", 0) + n))
+        pipeline.evaluate(at(options.get("offset", 0) + n))
 
 
 def replayed(pipeline, rule=None, **settings):
@@ -213,7 +213,7 @@ def test_command_finds_a_hang_by_the_workers_own_heartbeats(pipeline):
     feed(pipeline, range(10))
     for seconds, expected in ((500, []), (700, [("stalled", "0", "firing", 9, None)])):
         beat(pipeline, seconds)
-        pipeline.judge(at(seconds))
+        pipeline.evaluate(at(seconds))
         assert pipeline.tuples(EPISODES) == expected
     feed(pipeline, [10], offset=800)
     expected = [("stalled", "0", "resolved", 9, 10)]
@@ -228,7 +228,7 @@ def test_alert_ends_with_its_worker_and_keeps_the_figures_it_fired_with(pipeline
     feed(pipeline, range(900), lambda n, _: min(n, 400 + n // 8) * MIB)
     assert pipeline.value("SELECT bytes_per_step FROM alerts") < 0.9 * MIB
     beat(pipeline, 900, f"STATUS_{status}")
-    pipeline.judge(at(900))
+    pipeline.evaluate(at(900))
     [alert] = pipeline.rows("FROM alerts WHERE rule = 'memory_growth'")
     assert (alert["state"], alert["resolved_at"], alert["limit_at"]) == ("resolved", at(900), None)
     assert alert["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
@@ -242,7 +242,7 @@ def test_alert_ends_with_its_worker_and_keeps_the_figures_it_fired_with(pipeline
 def test_imported_alert_is_resolved_a_day_after_its_last_rows(pipeline):
     feed(pipeline, range(5), lambda *_: 2900 * MIB)
     for days, state in ((0.5, "firing"), (1.5, "resolved")):
-        pipeline.judge(max(at(5), datetime.now(UTC)) + timedelta(days))
+        pipeline.evaluate(max(at(5), datetime.now(UTC)) + timedelta(days))
         assert pipeline.value("SELECT state FROM alerts") == state
 
 
@@ -281,7 +281,7 @@ def test_memory_regression_compares_only_runs_that_are_alike(pipeline, tags, wor
 def test_sql_rule_may_mention_now_in_a_comment_and_choose_its_severity(pipeline):
     sql = "SELECT 'job' AS job -- $now is not needed"
     pipeline.restart_alerts(sql=[{"name": "own", "sql": sql, "severity": "critical"}])
-    pipeline.judge()
+    pipeline.evaluate()
     assert pipeline.tuples("SELECT rule, severity FROM alerts") == [("own", "critical")]
 
 
@@ -304,7 +304,7 @@ def test_documented_settings_and_sql_rule(pipeline, tmp_path):
 
     states = []
     for seconds in (210, 320, 340, 600):
-        pipeline.judge(at(seconds))
+        pipeline.evaluate(at(seconds))
         states.append(pipeline.value("SELECT state FROM alerts"))
     assert states == ["pending", "pending", "firing", "resolved"]
 
@@ -324,7 +324,7 @@ def test_failing_rules_are_visible_and_stop_no_other(pipeline, monkeypatch):
     assert "stpes" in pipeline.value("SELECT summary FROM alerts WHERE run = 'typo'")
     pipeline.restart_alerts(memory_growth={"enabled": False})
     pipeline.alerts.drop_removed_rules(at(700))
-    pipeline.judge(at(700))
+    pipeline.evaluate(at(700))
     assert pipeline.tuples(firing) == []
 
 

@@ -154,7 +154,7 @@ def test_live_passes_agree_with_a_backtest_though_ranks_report_apart(pipeline):
         for rank, steps in enumerate(workers):
             send(pipeline, rank, steps[first : first + 115])
             if rank != 1:
-                pipeline.judge(at(first))
+                pipeline.evaluate(at(first))
                 pipeline.alerts.save()
                 pipeline.restart_alerts()
     live = [row for row in pipeline.tuples(EPISODES) if row[0] == "straggler"]

@@ -56,7 +56,7 @@ def live(pipeline, begin, end, status="RUNNING", run="r", worker="0", sizes=None
 
 
 def judged(pipeline):
-    pipeline.judge()
+    pipeline.evaluate()
     replayed = backtest(pipeline.store, AlertSettings(), None, "worker_died").to_pylist()
     states = pipeline.tuples(STATES)
     assert sorted((row["run"], row["worker"], row["state"]) for row in replayed) == states

@@ -142,7 +142,7 @@ def test_job_that_dies_too_near_its_limit_to_look_names_its_largest_holder(
     assert job.communicate()[1].endswith("MemoryError\n")
     [(holder, size, rate)] = stored("SELECT holder, bytes, bytes_per_step FROM memory_sites")
     assert (holder.endswith("batches"), size > 60 * MIB, rate) == (True, True, None)
-    pipeline.judge()
+    pipeline.evaluate()
     summary = pipeline.value("SELECT summary FROM alerts WHERE rule = 'worker_died'")
     assert "The largest holder was `" in summary
 

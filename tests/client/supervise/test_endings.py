@@ -78,7 +78,7 @@ def test_crash_keeps_its_traceback_and_is_one_death(
     assert stored(ENDING) == [("failed", 1, None, "ValueError: bad batch")]
     [(traceback, command, tag)] = stored("SELECT traceback, command, tags.a FROM workers")
     assert ('job.py", line 2' in traceback, "job.py" in command, tag) == (True, True, "b")
-    pipeline.judge()
+    pipeline.evaluate()
     assert len(stored(DEATHS)) == 1
 
 
@@ -96,7 +96,7 @@ def test_sigkill_is_put_down_to_memory_only_if_the_kernel_counted_it(
     error = "killed by the kernel, out of memory" if kills else "killed by SIGKILL"
     assert stored(ENDING) == [("failed", None, 9, error)]
     assert stored("SELECT pid, tags.team FROM workers") == [(pid, "vision")]
-    pipeline.judge()
+    pipeline.evaluate()
     [(_, summary)] = stored(DEATHS)
     assert ("Running out of memory is certain" in summary) == bool(kills)
 
@@ -197,5 +197,5 @@ def test_torchrun_tells_how_each_rank_ended(supervised, finish, stored, pipeline
         ("job", "1", "failed", 9, "killed by the kernel, out of memory"),
     ]
     assert stored("SELECT count(DISTINCT run) FROM workers") == [(1,)]
-    pipeline.judge()
+    pipeline.evaluate()
     assert [worker for worker, _ in stored(DEATHS)] == ["1"]

@@ -71,7 +71,7 @@ def test_rows_wait_for_the_rules_and_then_read_the_same(pipeline):
     archived = "SELECT count(*) FROM archive.step_memory"
     assert "rollup_latency" in retain(pipeline, 1)
     assert pipeline.value(archived) == 0
-    pipeline.judge(END)
+    pipeline.evaluate(END)
     before = read_everything(pipeline.store)
     retain(pipeline, 1)
     assert pipeline.value(archived) > 0

@@ -107,7 +107,7 @@ def test_chart_has_the_onset_and_the_forecast(pipeline):
 
     pipeline.send_steps([make_leaking(n) for n in range(900)])
     refresh_rollups(pipeline.store)
-    pipeline.judge()
+    pipeline.evaluate()
     for axis, zero, unit in (("step", 0, 1), ("time", START_MICROS / 1000, 1000)):
         growth = read(pipeline, "/chart", measure="memory", allocator="host", axis=axis, **RUN)[
             "growth"

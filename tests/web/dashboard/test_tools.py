@@ -119,7 +119,7 @@ def test_alert_links_only_to_a_run_that_exists(pipeline, web):
     add_alerts(pipeline, "real")
     pipeline.put_raw(*[b"\xff"] * 100)
     pipeline.drain()
-    pipeline.judge()
+    pipeline.evaluate()
     page = web.get("/alerts")
     assert "dead_letters stepwatch dead_letters" in words(page)
     assert re.findall(r'href="./run\?(.*?)"', page.text) == ["job=real&amp;run=r0&amp;worker=0"]
