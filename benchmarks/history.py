@@ -39,7 +39,7 @@ def main():
                 for name, work, arguments in (
                     ("ingest", pipeline.drain, ()),
                     ("rollup pass", refresh_rollups, (pipeline.store,)),
-                    ("alert pass", pipeline.judge, (moment,)),
+                    ("alert pass", pipeline.evaluate, (moment,)),
                 ):
                     began = time.process_time()
                     work(*arguments)

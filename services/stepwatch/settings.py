@@ -193,7 +193,9 @@ class Settings(BaseModel):
     query_disk_mb: int = Field(
         4096, ge=0, description="The most that all users' queries may spill to the disk."
     )
-    query_processes: int = Field(2, ge=1, description="How many users' queries may run at once.")
+    query_processes: int = Field(
+        2, ge=1, description="How many queries may run at once. SQL rules and streams are apart."
+    )
     query_rows: int = Field(100_000, gt=0, description="A result is cut after this many rows.")
     rollup_seconds: float = Field(10, gt=0, description="The time between rollup passes.")
     alert_seconds: float = Field(10, gt=0, description="The time between alert passes.")
