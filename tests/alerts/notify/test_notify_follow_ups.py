@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from stepwatch.alerts.notify.senders import receiver_name
+from stepwatch.store.database import Store
 from stepwatch.store.migrate import read_migrations
 from tests.support.notifying import DAY, HOUR, SITE, Desk
 from tests.support.paging import URLS, Services
@@ -206,6 +207,7 @@ def old_desk(tmp_path, monkeypatch):
     """Its store is the first release's until it restarts."""
     with monkeypatch.context() as patch:
         patch.setattr("stepwatch.store.database.read_migrations", lambda: read_migrations()[:9])
+        Store(tmp_path).close()
         desk = Desk(tmp_path)
     with closing(desk):
         yield desk
