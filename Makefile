@@ -1,5 +1,6 @@
 PYTHON ?= python3
-JOBS ?= 2
+# More than the cores, since many tests wait for a real job.
+JOBS ?= 3
 SEED ?= 1
 COUNT ?= 200
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)

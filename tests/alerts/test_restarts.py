@@ -207,7 +207,7 @@ def test_unknown_series_wait_their_turn_and_followed_ones_do_not(pipeline, monke
     for worker in "0123":
         pipeline.send_steps([make_step(0, 7, MIB)], Origin("a", worker, worker))
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "judge", lambda _: None)
+        patch.setattr(pipeline, "evaluate", lambda _: None)
         feed(pipeline, range(5, 10), lambda *_: 2800 * MIB, workers="89")
 
     assert pipeline.alerts.run_pass(at(10)) == pipeline.value(MARKED) == 4

@@ -80,6 +80,13 @@ def test_waiting_counts_and_pauses_are_set_apart(send, query, monkeypatch, gathe
         assert pace.pause_ms == pytest.approx(sum(pauses_ms), rel=0.05), name
 
 
+def test_queued_loop_that_is_slow_for_a_while_has_no_pauses(send, query):
+    gaps = every(20, 20 * 69) * np.where((N > 200) & (N <= 300), 5, 1)
+    [pace] = summarize(query, send("slowed", looped(N * 0 + 0.015, gaps))).pace
+    assert pace.pauses == 0
+    assert pace.ms_per_step == pytest.approx(gaps.mean(), rel=0.1)
+
+
 def test_bursts_do_not_hide_a_slowdown_in_their_noise(send, gate):
     a, slower = (send(str(ms), looped(N * 0 + 0.015, every(50, 50 * ms))) for ms in (60, 72))
     same = send("same", looped(N * 0 + 0.03, every(20, 20 * 60)))

@@ -35,14 +35,15 @@ JAX = """
     w, x = jnp.ones((384, 384)) * 0.01, jnp.ones((256, 384))
     update(w, x)[0].block_until_ready()
     with stepwatch.init(job="jax", run="healthy") as run:
-        began = time.perf_counter()
         for number in range(1000):
+            if number == 40:
+                began = time.perf_counter()
             with run.step():
                 w, loss = update(w, x)
             if number % 20 == 19:
                 float(loss)
         w.block_until_ready()
-        print((time.perf_counter() - began) / 1000 * 1e3)
+        print((time.perf_counter() - began) / 960 * 1e3)
 """
 
 

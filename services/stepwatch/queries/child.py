@@ -33,8 +33,9 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=environment,
-                # Ctrl-C is for its parent, which decides what stops.
-                start_new_session=True,
+                # Ctrl-C is for its parent, which decides what stops. Not a new session: Linux would
+                # give that an equal share of the cores, whatever its niceness.
+                process_group=0,
             )
         assert self._process.stdin
         assert self._process.stdout

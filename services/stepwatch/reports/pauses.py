@@ -80,6 +80,7 @@ def remove_pauses(timings: Timings, workers: int) -> tuple[Timings, Pauses]:
     over_ms = max(_PAUSE_RATIO * usual, _SHORTEST_PAUSE_MS)
     paused = whole > over_ms
     if queues_work:
+        paused &= whole > _PAUSE_RATIO * _find_neighbouring_waits(timings, usual / _PAUSE_RATIO)
         # A pause begins by waiting for the queue, and that part belongs to the steps.
         kept = np.where(paused, usual / np.maximum(whole, over_ms), 1)
         steady = replace(
@@ -93,6 +94,17 @@ def remove_pauses(timings: Timings, workers: int) -> tuple[Timings, Pauses]:
         usual = steady.mean(steady.whole_ms)
     total_ms = float(((whole - usual) * steps)[paused].sum())
     return steady, Pauses(int(steps[paused].sum()), total_ms, over_ms, queues_work)
+
+
+def _find_neighbouring_waits(timings: Timings, least_ms: float) -> NDArray[np.float64]:
+    """The longer of the waits before and after each. Long ones in a row are a slower device."""
+    whole = timings.whole_ms
+    neighbours = np.zeros(len(whole))
+    for own in timings.split_by_worker() if timings.steps.max() == 1 else ():
+        waits = own[whole[own] > least_ms]
+        padded = np.pad(whole[waits], 1)
+        neighbours[waits] = np.maximum(padded[:-2], padded[2:])
+    return neighbours
 
 
 def gather_cycles(timings: Timings) -> Timings:

@@ -13,7 +13,7 @@ from stepwatch.queries.messages import Channel, Query, Started
 from stepwatch.queries.process.answer import answer
 from stepwatch.queries.process.mirror import Mirror
 
-_NICENESS = 5
+_NICENESS = 12
 _CHECK_SECONDS = 0.2
 
 
