@@ -76,16 +76,19 @@ class AccessMiddleware:
         return _refusal(429, detail, {"Retry-After": "1"})
 
     def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> Response | None:
+        if not self._tokens.required:
+            return None
         allowed = find_allowed(scope["path"], self._lone_gateway)
-        if not self._tokens.required or allowed is None or bearer & allowed:
+        if allowed is None or bearer & allowed:
             return None
         role = bearer
         if allowed is not Role.PUBLISHER and "cookie" in headers:
             cookie = cookie_parser(headers["cookie"]).get(COOKIE, "")
             if (session := self._tokens.sessions.role_of(cookie, time.time())) & allowed:
                 return None
-            # Someone who may only read is asked to log in as an admin.
-            role = bearer or (session if scope["path"].startswith(_FOR_PROGRAMS) else role)
+            # On a page, someone who may only read is asked to log in as an admin instead.
+            if scope["path"].startswith(_FOR_PROGRAMS):
+                role = bearer or session
         needed = "admin token or read token" if allowed is Role.READER else name_token(allowed)
         if role:
             return _refusal(403, f"this needs the {needed}, not the {name_token(role)}")

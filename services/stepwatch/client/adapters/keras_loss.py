@@ -34,11 +34,8 @@ class _Batch(NamedTuple):
         return after - before if after > before else after
 
     def read_loss(self) -> float:
-        mean, weight, samples = (
-            _read(self.after.mean),
-            _read(self.after.weight),
-            self.read_samples(),
-        )
+        mean, weight = map(_read, self.after)
+        samples = self.read_samples()
         if samples == weight or not math.isfinite(mean):
             return mean
         return (mean * weight - _read(self.before.mean) * (weight - samples)) / samples
@@ -88,7 +85,7 @@ class EpochLosses:
         if state := getattr(self._model, "_jax_state", None):
             return state["metrics_variables"][self._place].copy()
         count = self._counter.value
-        if tensorflow := sys.modules.get("tensorflow") if hasattr(count, "handle") else None:
+        if hasattr(count, "handle") and (tensorflow := sys.modules.get("tensorflow")):
             # Here Keras has already waited. The variable's own methods take three times as long.
             read = tensorflow.raw_ops.ReadVariableOp(resource=count.handle, dtype=count.dtype)
             return float(read)
