@@ -93,7 +93,7 @@ class _IamLogin(Login):
         if options.security != "SASL_SSL":
             raise UsageError("kafka_mechanism=AWS_MSK_IAM needs kafka_security=SASL_SSL")
         try:
-            from botocore.session import Session  # type: ignore[import-untyped]
+            from botocore.session import Session
         except ImportError:
             raise UsageError(
                 "kafka_mechanism=AWS_MSK_IAM needs botocore: pip install botocore"
@@ -101,7 +101,7 @@ class _IamLogin(Login):
         self._make_session = Session
 
     def prepare(self) -> dict[str, object]:
-        from botocore import exceptions  # type: ignore[import-untyped]
+        from botocore import exceptions
 
         try:
             session = self._make_session()
