@@ -21,7 +21,7 @@ from stepwatch.settings import Settings
 _PROBES = ("/healthz", "/readyz")
 _FOR_PROGRAMS = ("/v1/", "/metrics", "/openapi.json")
 # Where a link in a notification or a chat may lead. /sql then shows its query without running it.
-_LINKABLE = ("/", "/run", "/alerts", "/silence", "/compare", "/sql", "/login")
+_LINKABLE = ("/", "/hosts", "/run", "/alerts", "/silence", "/compare", "/sql", "/login")
 
 Headers = dict[str, str]
 

@@ -15,7 +15,10 @@ class Role(Flag):
 
 INTAKE = ("/v1/envelopes", "/v1/operations")
 _FOR_PUBLISHERS = (*INTAKE, "/v1/wait")
-_READING_PAGES = ("/", "/run", "/chart", "/trace", "/compare", "/alerts", "/sql", "/sql.csv")
+_READING_PAGES = (
+    *("/", "/hosts", "/run", "/chart", "/trace"),
+    *("/compare", "/alerts", "/sql", "/sql.csv"),
+)
 _FOR_READERS = (
     *_READING_PAGES,
     *("/logout", "/metrics", "/openapi.json"),

@@ -34,6 +34,11 @@ def link(page: str, /, **params: object) -> str:
     return f"./{page}?{query}" if query else f"./{page}"
 
 
+def clamp_page(page: int, size: int, total: int) -> int:
+    """A link to a page past the end opens the last one, since rows may have gone."""
+    return max(min(page, -(-total // size)), 1)
+
+
 def _format_age(moment: datetime) -> str:
     seconds = (datetime.now(UTC) - moment).total_seconds()
     if abs(seconds) > 14 * 86_400:
