@@ -1,21 +1,31 @@
-"""Each page, over HTTP, with 10,000 runs and two more of a million steps. Exits 1 on a miss."""
+"""Each page, over HTTP, while a fleet sends steps. Exits 1 on a miss.
 
+    python -m benchmarks.dashboard [--workers N]
+
+The store already has 10,000 runs, and two more of a million steps.
+"""
+
+import argparse
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
 
+from benchmarks.fleet_load import Sent, check_open_files, generate_http
+from benchmarks.targets import report
 from stepwatch.rollups.refresh import refresh_rollups
 from tests.support.pipeline import Pipeline
 from tests.support.site import Site
 
 RUNS, STEPS, LONG_STEPS, LONG_WORKERS, TARGET_MS = 10_000, 200, 1_000_000, 8, 300
+ROUNDS, WARM_UP_SECONDS = 11, 15
 
-# Ingest is not what is measured, so the rows are written directly. The rollups are the real ones.
+# The past is written directly. The rollups are the real ones.
 FILL = f"""
     CREATE TEMP TABLE new AS
     SELECT *, 'train' AS phase, step + 1 AS step_id, hash(job, run, worker, step) AS noise FROM (
@@ -44,7 +54,9 @@ STORE = """
     FROM new, unnest(['host', 'heap', 'cuda:0']) AS names (allocator) ORDER BY started_at;
     INSERT INTO internal.workers BY NAME
     SELECT job, run, worker, min(started_at) AS started_at, max(started_at) AS last_seen_at,
-           last_seen_at AS last_step_at, 'running' AS status, last_seen_at AS heartbeat_at
+           last_seen_at AS last_step_at, 'running' AS status, last_seen_at AS heartbeat_at,
+           'node' || hash(run, worker) % 1250 AS host,
+           MAP {'team': 'team' || hash(job) % 20, 'gpus': (hash(run) % 8 + 1)::VARCHAR} AS tags
     FROM new GROUP BY job, run, worker;
     INSERT INTO internal.stale_minutes BY NAME
     SELECT DISTINCT job, run, worker, phase, internal.minute_end(started_at) AS window_end,
@@ -59,6 +71,8 @@ LONG = "job=long&run=a"
 PAGES = {
     "fleet": "/",
     "fleet, searched": "/?q=job7+run9",
+    "fleet, by team": "/?group=team",
+    "hosts": "/hosts",
     "fleet, last page": f"/?show=running&page={RUNS // 50}",
     "long run": f"/run?{LONG}",
     "its memory chart": f"/chart?measure=memory&{LONG}&allocator=host",
@@ -74,27 +88,63 @@ PAGES = {
 }
 
 
+def fill(folder):
+    with closing(Pipeline(folder)) as pipeline:
+        with pipeline.store.transaction() as db:
+            db.execute(FILL, {"now": time.time()})
+            db.execute(STORE)
+        refresh_rollups(pipeline.store)
+
+
+@contextmanager
+def ingesting(server, workers):
+    """Workers that take a step a second. Yields the count of their acknowledged steps."""
+    check_open_files(workers)
+    spawn = multiprocessing.get_context("spawn")
+    stop, sent = spawn.Event(), spawn.RawValue(Sent)
+    generator = spawn.Process(target=generate_http, args=(server.url, workers, 0, stop, sent))
+    generator.start()
+    try:
+        time.sleep(WARM_UP_SECONDS)
+        yield sent
+        stop.set()
+        generator.join()
+    finally:
+        generator.kill()
+
+
+def time_pages(client):
+    """In rounds, so that each page meets the scheduled tasks as often as the others."""
+    times = {name: [] for name in PAGES}
+    for _ in range(ROUNDS):
+        for name, path in PAGES.items():
+            began = time.perf_counter()
+            client.get(path).raise_for_status()
+            times[name].append((time.perf_counter() - began) * 1000)
+    return times
+
+
 def main():
-    met = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=1000)
+    workers = parser.parse_args().workers
     with tempfile.TemporaryDirectory() as folder, closing(Site(Path(folder))) as site:
-        with closing(Pipeline(site.data)) as pipeline:
-            with pipeline.store.transaction() as db:
-                db.execute(FILL, {"now": time.time()})
-                db.execute(STORE)
-            refresh_rollups(pipeline.store)
-        server = site.start("consumer", env={"STEPWATCH_LOST_SECONDS": "3600"})
+        fill(site.data)
+        server = site.start("serve", env={"STEPWATCH_LOST_SECONDS": "3600"})
         with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
             assert f"{RUNS + 2:,}" in client.get("/").text
-            for name, path in PAGES.items():
-                times = []
-                for _ in range(7):
-                    began = time.perf_counter()
-                    client.get(path).raise_for_status()
-                    times.append((time.perf_counter() - began) * 1000)
-                median = statistics.median(times)
-                met.append(median <= TARGET_MS)
-                print(f"{name:>24}: median {median:4.0f} ms, slowest {max(times):4.0f}", flush=True)
-    print(f"target: {TARGET_MS} ms")
+            with ingesting(server, workers) as sent:
+                began, before = time.monotonic(), sent.value
+                times = time_pages(client)
+                rate = (sent.value - before) / (time.monotonic() - began)
+            server.settle()
+        [stored] = server.rows("SELECT count(*) AS n FROM steps WHERE run = 'run'")
+        assert stored["n"] == sent.value, (stored, sent.value)
+    print(f"{rate:,.0f} steps a second were ingested meanwhile")
+    met = [
+        report(f"{name}, median ms (slowest {max(ms):.0f})", statistics.median(ms), most=TARGET_MS)
+        for name, ms in times.items()
+    ]
     return 0 if all(met) else 1
 
 
