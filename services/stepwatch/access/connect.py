@@ -46,7 +46,8 @@ class Access(Protocol):
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         """With the holder's own rules, unless others are given."""
 
-    def save_silence(self, silence: Silence) -> None: ...
+    def save_silence(self, silence: Silence) -> Silence:
+        """Returns it as it was stored, with its names tidied."""
 
     def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
         """A retention pass, with the holder's ages unless given. Returns the rows moved."""

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.backtest import backtest
-from stepwatch.alerts.silences import Silence, save_silence
+from stepwatch.alerts.silence_scopes import accept_silence
+from stepwatch.alerts.silences import Silence
 from stepwatch.consumer.dead_letters import Replayed, reasons_at, replay
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import BadInputError, UnavailableError
@@ -82,8 +83,8 @@ class LocalAccess:
         self._freshen()
         return Result(backtest(self._store, rules or self._settings.alerts, job, rule), False)
 
-    def save_silence(self, silence: Silence) -> None:
-        save_silence(self._store, silence)
+    def save_silence(self, silence: Silence) -> Silence:
+        return accept_silence(self._store, silence, self._settings.alerts)
 
     def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
         self._freshen()

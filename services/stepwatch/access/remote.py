@@ -61,8 +61,9 @@ class RemoteAccess:
         settings = rules and rules.model_dump(mode="json", exclude={"notify"})
         return self._fetch("/v1/backtest", {"job": job, "rule": rule, "settings": settings})
 
-    def save_silence(self, silence: Silence) -> None:
-        self._post("/v1/silences", silence.model_dump(mode="json"))
+    def save_silence(self, silence: Silence) -> Silence:
+        reply = self._post("/v1/silences", silence.model_dump(mode="json", exclude_unset=True))
+        return Silence.model_validate_json(reply.body)
 
     def archive(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
         reply = self._post("/v1/archive", {"detail_days": detail_days, "steps_days": steps_days})

@@ -4,16 +4,26 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import pyarrow as pa
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from stepwatch.alert_settings import matches
+from stepwatch.errors import BadInputError
 from stepwatch.store.database import Store, append
 
 IN_FORCE = "SELECT job, run, rule, worker FROM silences WHERE ends_at > $now::TIMESTAMPTZ"
+WITH_SCOPE = """
+    FROM silences
+    WHERE job = $job AND run = $run AND rule = $rule AND worker = $worker AND ends_at > $now
+    ORDER BY ends_at DESC, id LIMIT 1"""
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_LENGTH_PART = (
+    r"(\d{1,5}(?:\.\d+)?) ?([smhdw]|(?:sec|second|min|minute|hour|day|week)s?)(?![a-z]) ?"
+)
 
 
 class Scope(NamedTuple):
@@ -36,6 +46,10 @@ class Silence(BaseModel):
     created_at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     ends_at: AwareDatetime
     reason: str | None = None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.job, self.run, self.rule, self.worker)
 
 
 def exact_name(pattern: str) -> str | None:
@@ -74,8 +88,29 @@ def mark_silenced(alerts: pa.Table, silences: Sequence[Scope]) -> pa.Table:
     )
 
 
-def save_silence(store: Store, silence: Silence) -> None:
-    """It replaces any with the same id, which is how one is ended."""
-    with store.transaction() as db:
+def save_silence(store: Store, silence: Silence) -> Silence:
+    """Replace the silence with the same id, which is how one is ended. Returns what was stored.
+
+    One that was given no id replaces the silence in force with the same scope, and takes its id.
+    So a request that is sent twice leaves one silence.
+    """
+    now = datetime.now(UTC)
+    with store.silences_lock, store.transaction() as db:
+        if "id" not in silence.model_fields_set and silence.ends_at > now:
+            same = db.execute(WITH_SCOPE, silence.scope._asdict() | {"now": now})
+            for row in same.to_arrow_table().to_pylist():
+                kept = {"id": row["id"], "reason": silence.reason or row["reason"]}
+                silence = silence.model_copy(update=kept)
         db.execute("DELETE FROM silences WHERE id = ?", [silence.id])
         append(db, "silences", pa.Table.from_pylist([silence.model_dump()]))
+    return silence
+
+
+def parse_length(text: str) -> timedelta:
+    """As in `90m`, `1h30m` or `2 days`."""
+    lowered = text.strip().lower()
+    if re.fullmatch(f"(?:{_LENGTH_PART}){{1,4}}", lowered):
+        parts = re.findall(_LENGTH_PART, lowered)
+        if length := timedelta(seconds=sum(float(n) * _UNIT_SECONDS[u[0]] for n, u in parts)):
+            return length
+    raise BadInputError(f"{text[:40]!r} is not a length of time such as 30m, 2h or 1d")

@@ -79,6 +79,8 @@ class Store:
         self.rollup_lock = threading.Lock()
         # Held around a transaction that adds traces or removes kinds, or one could lose its kinds.
         self.kinds_lock = threading.Lock()
+        # Held around a transaction that saves a silence, or one sent twice could be stored twice.
+        self.silences_lock = threading.Lock()
         self._changed = threading.Condition()
         self._cursors: set[DuckDBPyConnection] = set()
         self._holds: set[object] = set()

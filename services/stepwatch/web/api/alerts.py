@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from stepwatch.alert_settings import AlertSettings
 from stepwatch.alerts.backtest import backtest
-from stepwatch.alerts.silences import Silence, save_silence
+from stepwatch.alerts.silence_scopes import accept_silence
+from stepwatch.alerts.silences import Silence
 from stepwatch.queries.guard import Result
 from stepwatch.store.database import Store
 from stepwatch.web.api.query import Answer, answer
@@ -27,9 +28,11 @@ def alert_routes(store: Store, settings: AlertSettings) -> APIRouter:
 
     @router.post("/v1/silences")
     def put_silence(silence: Silence) -> Silence:
-        """Add a silence, or replace the one with its id."""
-        save_silence(store, silence)
-        return silence
+        """Add a silence, or replace the one with its id. Answers with what was stored.
+
+        Without an id, it replaces the one in force for the same job, run, worker and rule.
+        """
+        return accept_silence(store, silence, settings)
 
     @router.post("/v1/backtest", response_model=Answer)
     async def run_backtest(body: Backtest, accept: Annotated[str, Header()] = "") -> Response:

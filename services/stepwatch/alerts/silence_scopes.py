@@ -1,0 +1,165 @@
+"""What a silence covers: the names that were typed, checked against those in the store."""
+
+import glob
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from stepwatch.alert_settings import OWN_JOB, OWN_RULES, AlertSettings, Rules, matches
+from stepwatch.alerts.silences import Scope, Silence, exact_name, save_silence
+from stepwatch.errors import BadInputError
+from stepwatch.store.database import Store
+
+Query = Callable[[str, Mapping[str, Any]], pa.Table]
+
+# Some alerts name a job or run that has sent nothing. Lists are one row, which no limit cuts.
+_SUBJECTS = """(
+    SELECT job, run, worker FROM internal.workers UNION ALL SELECT job, run, worker FROM alerts)"""
+_JOBS = f"SELECT list(DISTINCT job) FROM {_SUBJECTS}"
+_RUNS = f"""
+    SELECT list(DISTINCT run) FROM {_SUBJECTS} WHERE job IN (SELECT unnest($jobs::VARCHAR[]))"""
+_WORKERS = f"""
+    SELECT list(DISTINCT worker) FROM {_SUBJECTS}
+    WHERE job IN (SELECT unnest($jobs::VARCHAR[])) AND run IN (SELECT unnest($runs::VARCHAR[]))"""
+_RULES = "SELECT list(DISTINCT rule) FROM alerts"
+_OPEN = """
+    SELECT list({job: job, groups: groups}) FROM (
+        SELECT job, list({run: run, rule: rule, workers: workers}) AS groups
+        FROM (SELECT job, run, rule, list(coalesce(worker, '')) AS workers
+              FROM alerts WHERE state <> 'resolved' GROUP BY ALL)
+        GROUP BY job)"""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    alerts: int
+    runs: int
+
+    def __str__(self) -> str:
+        if not self.alerts:
+            return "no open alert"
+        alerts = f"{self.alerts:,} open alert{'s' * (self.alerts > 1)}"
+        return f"{alerts} in {self.runs:,} run{'s' * (self.runs > 1)}"
+
+
+class KnownNames:
+    """The store's jobs, rules and open alerts, each read when first needed. For one request."""
+
+    def __init__(self, query: Query, settings: AlertSettings | None = None) -> None:
+        """Without settings, a SQL rule is known only once it has had an alert."""
+        self._query = query
+        self._sql_rules = [rule.name for rule in settings.sql] if settings else []
+
+    @cached_property
+    def rules(self) -> list[str]:
+        return sorted({*Rules.model_fields, *OWN_RULES, *self._sql_rules, *self._list(_RULES)})
+
+    @cached_property
+    def _jobs(self) -> list[str]:
+        return [OWN_JOB, *self._list(_JOBS)]
+
+    @cached_property
+    def _open_groups(self) -> dict[str, list[dict[str, Any]]]:
+        return {row["job"]: row["groups"] for row in self._list(_OPEN)}
+
+    def _list(self, sql: str, **params: list[str]) -> list[Any]:
+        return [item for item in self._query(sql, params)[0][0].as_py() or [] if item is not None]
+
+    def tidy(self, typed: Scope, *, prefer_names: bool = False) -> Scope:
+        """Trim what is not a known name as it stands, and spell a rule as the rule does.
+
+        With `prefer_names`, a known name such as `sweep[3]` is escaped, and so means only itself.
+        """
+
+        def read(text: str, list_names: Callable[[], list[str]]) -> str:
+            trimmed = text.strip()
+            if text == trimmed and not (prefer_names and glob.escape(text) != text):
+                return text
+            names = list_names()
+            name = text if text in names else trimmed
+            return glob.escape(name) if prefer_names and name in names else name
+
+        def list_runs() -> list[str]:
+            return self._list(_RUNS, jobs=_select(self._jobs, job))
+
+        def list_workers() -> list[str]:
+            jobs, runs = _select(self._jobs, job), _select(list_runs(), run)
+            return self._list(_WORKERS, jobs=jobs, runs=runs)
+
+        job = read(typed.job, lambda: self._jobs)
+        run = read(typed.run, list_runs)
+        return Scope(job, run, self._spell_rule(typed.rule), read(typed.worker, list_workers))
+
+    def _spell_rule(self, typed: str) -> str:
+        def fold(name: str) -> str:
+            return re.sub(r"[-\s]+", "_", name.lower())
+
+        pattern = typed.strip()
+        if _select(self.rules, pattern):
+            return pattern
+        if _select(self.rules, fold(pattern)):
+            return fold(pattern)
+        return next((rule for rule in self.rules if fold(rule) == fold(pattern)), pattern)
+
+    def count_covered(self, scope: Scope) -> Coverage:
+        alerts, runs = 0, set()
+        for job in _select(list(self._open_groups), scope.job):
+            for group in self._open_groups[job]:
+                if matches(group["run"], scope.run) and matches(group["rule"], scope.rule):
+                    workers = _select(group["workers"], scope.worker)
+                    alerts += len(workers)
+                    if workers:
+                        runs.add((job, group["run"]))
+        return Coverage(alerts, len(runs))
+
+    def explain_unmatched(self, scope: Scope) -> str | None:
+        """A sentence on the first of its job, run and worker that fits nothing so far."""
+        if not (jobs := _select(self._jobs, scope.job)):
+            return f"No job so far {_describe(scope.job)}."
+        if (scope.run, scope.worker) == ("*", "*"):
+            return None
+        if not (runs := _select(self._list(_RUNS, jobs=jobs), scope.run)):
+            return f"No run of that job so far {_describe(scope.run)}."
+        if not _select(["", *self._list(_WORKERS, jobs=jobs, runs=runs)], scope.worker):
+            return f"No worker of that run so far {_describe(scope.worker)}."
+        return None
+
+    def explain_unknown_rule(self, scope: Scope) -> str | None:
+        if _select(self.rules, scope.rule):
+            return None
+        return f"No known rule {_describe(scope.rule)}. The rules are {', '.join(self.rules)}."
+
+
+def accept_silence(store: Store, silence: Silence, settings: AlertSettings) -> Silence:
+    """Tidy its names and save it. Raises `BadInputError` if it could never cover an alert.
+
+    A stored silence that keeps its scope is not checked, so that any silence can be ended.
+    """
+    with store.cursor() as db:
+        stored = db.execute(
+            "SELECT job, run, rule, worker FROM silences WHERE id = ?", [silence.id]
+        ).fetchone()
+        if stored != silence.scope:
+            known = KnownNames(
+                lambda sql, params: db.execute(sql, params).to_arrow_table(), settings
+            )
+            scope = known.tidy(silence.scope)
+            if not scope.job:
+                raise BadInputError("a silence needs a job; for all jobs, use *")
+            if reason := known.explain_unknown_rule(scope):
+                raise BadInputError(reason)
+            silence = silence.model_copy(update=scope._asdict())
+    return save_silence(store, silence)
+
+
+def _select(names: list[str], pattern: str) -> list[str]:
+    return names if pattern == "*" else [name for name in names if matches(name, pattern)]
+
+
+def _describe(pattern: str) -> str:
+    name = exact_name(pattern)
+    return f"matches {pattern!r}" if name is None else f"is named {name!r}"
