@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from stepwatch.errors import BadInputError
+from stepwatch.reports.run_filter import RunFilter
 
 # Parameters are always values that JSON can hold, so a query may travel to a server. Several
 # threads may call it at once.
@@ -24,6 +25,7 @@ _LIST = """
            count(*) OVER () AS matches
     FROM runs
     WHERE ($job::VARCHAR IS NULL OR job = $job) AND ($status::VARCHAR IS NULL OR status = $status)
+      AND {condition}
     ORDER BY started_at DESC, job, run LIMIT $limit"""
 
 _EXACT = """
@@ -86,10 +88,16 @@ def side_by_side(
 
 
 def list_runs(
-    query: Query, job: str | None = None, status: str | None = None, limit: int = 50
+    query: Query,
+    job: str | None = None,
+    status: str | None = None,
+    limit: int = 50,
+    chosen: RunFilter | None = None,
 ) -> RunList:
     """The newest first."""
-    rows = fetch(query, _LIST, job=job, status=status, limit=limit)
+    condition, texts = (chosen or RunFilter()).to_sql()
+    sql = _LIST.format(condition=condition)
+    rows = fetch(query, sql, job=job, status=status, limit=limit, **texts)
     matches = max((row.pop("matches") for row in rows), default=0)
     return RunList(tuple(Run(**row) for row in rows), matches)
 

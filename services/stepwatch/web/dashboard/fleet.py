@@ -5,54 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, Query, Request, Response
 
-from stepwatch.web.dashboard.pages import Pages
+from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
+from stepwatch.reports.fleet import OF_RUNS, Fleet, find_recent_paces, list_tag_keys
+from stepwatch.reports.run_filter import RunFilter
+from stepwatch.web.dashboard.pages import Pages, clamp_page
 
 PAGE_RUNS = 50
 _WIDTH, _HEIGHT, _MARGIN = 120, 28, 2
 
 Show = Literal["", "trouble", "running", "failed", "lost", "stopped", "finished"]
 
-# A run that has ended is in trouble for a day, and after that it is history.
-_RANKED = """
-    WITH open AS (
-        SELECT job, run, list_sort(list(DISTINCT rule) FILTER (state = 'firing')) AS firing,
-               bool_or(state = 'pending') AS is_pending,
-               min(limit_at) FILTER (state = 'firing') AS limit_at,
-               arg_min(allocator, (state <> 'firing', limit_at)) AS allocator
-        FROM alerts WHERE state <> 'resolved' GROUP BY ALL
-    ), ranked AS (
-        SELECT job, run, status, started_at, last_seen_at, workers, open.* EXCLUDE (job, run),
-               CASE WHEN len(firing) > 0 AND status = 'running' THEN 1
-                    WHEN status IN ('failed', 'lost') AND last_seen_at > $now - INTERVAL 1 DAY
-                        THEN 2
-                    WHEN len(firing) > 0 THEN 3
-                    WHEN status = 'running' THEN CASE WHEN is_pending THEN 4 ELSE 5 END
-                    ELSE 6 END AS rank,
-               CASE WHEN rank <= 3 THEN 'trouble' END AS trouble
-        FROM runs LEFT JOIN open USING (job, run)
-        WHERE len($words::VARCHAR[]) = 0 OR list_bool_and(list_transform($words::VARCHAR[],
-            lambda word: contains(lower(job || '/' || run || ' ' || tags::VARCHAR), lower(word))))
-    )"""
-_COUNTS = f"""{_RANKED}
-    SELECT shown, count(*) AS runs FROM (SELECT unnest(['', status, trouble]) AS shown FROM ranked)
-    GROUP BY ALL"""
-_PAGE = f"""{_RANKED}, page AS MATERIALIZED (
-        SELECT *, row_number() OVER (ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END,
-                                     started_at DESC, job, run) AS place
-        FROM ranked WHERE $show IN ('', status, trouble)
-        QUALIFY place > $skip AND place <= $skip + $size
-    )
-    SELECT page.*, phase, steps_per_second, p95_ms
-    FROM page LEFT JOIN internal.run_paces USING (job, run)
-    QUALIFY row_number() OVER (PARTITION BY job, run ORDER BY phase DESC) = 1
-    ORDER BY place"""
-_CURVES = """
-    SELECT job, run, allocator, points FROM internal.run_curves
-    SEMI JOIN (SELECT unnest($jobs::VARCHAR[]) AS job, unnest($runs::VARCHAR[]) AS run)
-        USING (job, run)"""
+_CURVES = f"SELECT job, run, allocator, points FROM internal.run_curves {OF_RUNS}"
+_FIRING = f"""
+    SELECT job, run, rule, list(DISTINCT worker) AS workers FROM alerts {OF_RUNS}
+    WHERE state = 'firing' GROUP BY ALL ORDER BY rule"""
+
+
+@dataclass(frozen=True)
+class Firing:
+    """One rule in one run: on how many workers it fires, and how many of those are silenced."""
+
+    rule: str
+    workers: int
+    silenced: int
 
 
 @dataclass(frozen=True)
@@ -60,19 +39,22 @@ class Sparkline:
     """Drawn from zero up to the limit, or up to the highest peak if the limit is far or unknown."""
 
     allocator: str
-    latest_bytes: int
+    peak_bytes: int
+    """The highest of the whole run."""
     limit_bytes: int | None
     line: str
     limit_y: float | None
 
     @property
     def share(self) -> float:
-        return self.latest_bytes / self.limit_bytes if self.limit_bytes else 0
+        return self.peak_bytes / self.limit_bytes if self.limit_bytes else 0
 
 
 def draw_sparkline(allocator: str, points: Sequence[dict[str, Any]]) -> Sparkline:
     peaks = [point["peak_bytes"] for point in points]
-    limit = next((p["limit_bytes"] for p in reversed(points) if p["limit_bytes"]), None)
+    # Workers' limits may differ, and the one to show is that of the highest peak.
+    highest_last = sorted(points, key=lambda point: point["peak_bytes"])
+    limit = next((p["limit_bytes"] for p in reversed(highest_last) if p["limit_bytes"]), None)
     # Under a limit ten times as high, any growth would be a flat line.
     shows_limit = limit is not None and limit <= 10 * max(peaks)
     top = max(*peaks, limit if limit and shows_limit else 1)
@@ -83,7 +65,7 @@ def draw_sparkline(allocator: str, points: Sequence[dict[str, Any]]) -> Sparklin
     drawn = peaks * 2 if len(peaks) == 1 else peaks
     line = " ".join(f"{_WIDTH * n / (len(drawn) - 1):.1f},{height(p)}" for n, p in enumerate(drawn))
     return Sparkline(
-        allocator, peaks[-1], limit, line, height(limit) if limit and shows_limit else None
+        allocator, max(peaks), limit, line, height(limit) if limit and shows_limit else None
     )
 
 
@@ -95,9 +77,32 @@ def choose_sparkline(lines: Sequence[Sparkline], alerted: str | None) -> Sparkli
 
     def rank(line: Sparkline) -> tuple[float, ...]:
         name = line.allocator
-        return name != "heap", name == alerted, name != "pool", line.share, line.latest_bytes
+        return name != "heap", name == alerted, name != "pool", line.share, line.peak_bytes
 
     return max(lines, key=rank, default=None)
+
+
+def _link_with_lists(page: str, /, **params: object) -> str:
+    """As `link`, but a list becomes a repeated parameter."""
+    query = urlencode({name: value for name, value in params.items() if value != ""}, doseq=True)
+    return f"./{page}?{query}" if query else f"./{page}"
+
+
+def _add_figures(pages: Pages, runs: list[dict[str, Any]], now: datetime) -> None:
+    names = {"jobs": [row["job"] for row in runs], "runs": [row["run"] for row in runs]}
+    paces = find_recent_paces(pages.query, **names)
+    lines, firing = defaultdict(list), defaultdict(list)
+    for row in pages.rows(_CURVES, **names):
+        lines[row["job"], row["run"]].append(draw_sparkline(row["allocator"], row["points"]))
+    silences = [Scope(**row) for row in pages.rows(IN_FORCE, now=now)]
+    for row in pages.rows(_FIRING, **names):
+        count = len(row["workers"])
+        silenced = count - len(unsilenced_workers(silences, **row))
+        firing[row["job"], row["run"]].append(Firing(row["rule"], count, silenced))
+    for row in runs:
+        key = row["job"], row["run"]
+        row["memory"] = choose_sparkline(lines[key], row["allocator"])
+        row["pace"], row["firing"] = paces.get(key), firing[key]
 
 
 def add_routes(router: APIRouter, pages: Pages) -> None:
@@ -105,27 +110,32 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
     def fleet(
         request: Request,
         q: Annotated[str, Query(max_length=1000)] = "",
+        tag: Annotated[tuple[str, ...], Query()] = (),
+        without: Annotated[tuple[str, ...], Query()] = (),
+        host: str = "",
+        group: str = "",
         show: Show = "",
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:
-        now = datetime.now(UTC)
-        search = {"now": now, "words": q.split()}
-        counts = {row["shown"]: row["runs"] for row in pages.rows(_COUNTS, **search)}
-        if not counts and not q:
+        now, chosen = datetime.now(UTC), RunFilter(q, tag, without, host)
+        found = Fleet(pages.query, chosen, now)
+        counts = found.count()
+        if not counts and chosen == RunFilter():
             return pages.render("welcome.html", url=str(request.base_url).rstrip("/"))
-        runs = pages.rows(_PAGE, **search, show=show, size=PAGE_RUNS, skip=(page - 1) * PAGE_RUNS)
-        lines = defaultdict(list)
-        names = {"jobs": [row["job"] for row in runs], "runs": [row["run"] for row in runs]}
-        for row in pages.rows(_CURVES, **names):
-            lines[row["job"], row["run"]].append(draw_sparkline(row["allocator"], row["points"]))
-        for row in runs:
-            row["memory"] = choose_sparkline(lines[row["job"], row["run"]], row["allocator"])
+        page = clamp_page(page, PAGE_RUNS, counts.get(show, 0))
+        runs = found.list_page(show, page, PAGE_RUNS)
+        _add_figures(pages, runs, now)
+        groups, group_count = found.group(group) if group else ([], 0)
+        state = {"q": q, "tag": tag, "without": without, "host": host, "group": group, "show": show}
         return pages.render(
             "fleet.html",
+            link=_link_with_lists,
+            state=state,
             runs=runs,
             counts=counts,
-            q=q,
-            show=show,
+            groups=groups,
+            group_count=group_count,
+            tag_keys=list_tag_keys(pages.query),
             page=page,
             size=PAGE_RUNS,
             now=now,
