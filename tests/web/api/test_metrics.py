@@ -21,10 +21,10 @@ from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import STATUS_FINISHED, STATUS_RUNNING, Memory, Payload
 from tests.support.pipeline import make_step
-from tests.support.programs import ROOT, free_port, need, wait_until
+from tests.support.programs import ROOT, need, wait_until
+from tests.support.prometheus import DEPLOY, Prometheus
 from tests.support.receivers import Webhook
 
-DEPLOY = ROOT / "deploy" / "prometheus"
 ODD = 'a "b" \\n \\\nc é'
 
 
@@ -165,41 +165,6 @@ def test_examples_pass_their_own_tools():
 def test_every_metric_is_documented():
     page = (ROOT / "docs" / "monitoring.md").read_text("utf-8")
     assert [name for name in METRICS if f"`{name}`" not in page] == []
-
-
-class Prometheus:
-    """The example's settings, aimed at our own services and at no Alertmanager."""
-
-    def __init__(self, folder, services):
-        targets = json.dumps([f"127.0.0.1:{service.port}" for service in services])
-        config = re.sub(
-            r"alerting:.*?\n\n", "", (DEPLOY / "prometheus.yml").read_text(), flags=re.S
-        )
-        config = config.replace('["127.0.0.1:6063"]', targets).replace("30s", "1s")
-        (folder / "prometheus.yml").write_text(
-            config.replace("rules.yml", str(DEPLOY / "rules.yml"))
-        )
-        self.address = f"127.0.0.1:{free_port()}"
-        self.process = subprocess.Popen(
-            [
-                need("prometheus"),
-                f"--config.file={folder}/prometheus.yml",
-                f"--storage.tsdb.path={folder}/tsdb",
-                f"--web.listen-address={self.address}",
-            ]
-        )
-
-    def ask(self, query):
-        assert self.process.poll() is None
-        try:
-            reply = get(f"http://{self.address}/api/v1/query", query=query)
-        except httpx.TransportError:
-            return []
-        return reply.json()["data"]["result"] if reply.is_success else []
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
 
 
 def test_prometheus_and_status_see_a_real_consumer_and_gateway(site, tmp_path):
