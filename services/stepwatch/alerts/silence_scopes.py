@@ -118,15 +118,17 @@ class KnownNames:
 
     def explain_unmatched(self, scope: Scope) -> str | None:
         """A sentence on the first of its job, run and worker that fits nothing so far."""
-        if not (jobs := _select(self._jobs, scope.job)):
-            return f"No job so far {_describe(scope.job)}."
-        if (scope.run, scope.worker) == ("*", "*"):
-            return None
+        jobs = _select(self._jobs, scope.job)
+        if not jobs or (scope.run, scope.worker) == ("*", "*"):
+            return self.explain_unknown_job(scope)
         if not (runs := _select(self._list(_RUNS, jobs=jobs), scope.run)):
             return f"No run of that job so far {_describe(scope.run)}."
         if not _select(["", *self._list(_WORKERS, jobs=jobs, runs=runs)], scope.worker):
             return f"No worker of that run so far {_describe(scope.worker)}."
         return None
+
+    def explain_unknown_job(self, scope: Scope) -> str | None:
+        return None if _select(self._jobs, scope.job) else f"No job so far {_describe(scope.job)}."
 
     def explain_unknown_rule(self, scope: Scope) -> str | None:
         if _select(self.rules, scope.rule):
@@ -145,7 +147,7 @@ def accept_silence(store: Store, silence: Silence, settings: AlertSettings) -> S
         ).fetchone()
         if stored != silence.scope:
             known = KnownNames(
-                lambda sql, params: db.execute(sql, params).to_arrow_table(), settings
+                lambda sql, params: db.sql(sql, params=params).to_arrow_table(), settings
             )
             scope = known.tidy(silence.scope)
             if not scope.job:

@@ -97,7 +97,7 @@ def save_silence(store: Store, silence: Silence) -> Silence:
     now = datetime.now(UTC)
     with store.silences_lock, store.transaction() as db:
         if "id" not in silence.model_fields_set and silence.ends_at > now:
-            same = db.execute(WITH_SCOPE, silence.scope._asdict() | {"now": now})
+            same = db.sql(WITH_SCOPE, params=silence.scope._asdict() | {"now": now})
             for row in same.to_arrow_table().to_pylist():
                 kept = {"id": row["id"], "reason": silence.reason or row["reason"]}
                 silence = silence.model_copy(update=kept)

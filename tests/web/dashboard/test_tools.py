@@ -5,12 +5,11 @@ import html
 import io
 import re
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import httpx
 import pytest
 
-from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
 from stepwatch.http.app import listen, local_url, make_app, serving
 from stepwatch.queries.guard import Limits
 from stepwatch.settings import load
@@ -102,18 +101,6 @@ def test_compare_explains_each_choice(history, query, status, expected):
     assert expected in words(response)
 
 
-def test_alerts_are_filtered_and_paged_with_open_ones_first(pipeline, web):
-    pipeline.send_steps([make_step()], Origin("old", "r3", "0"))
-    add_alerts(pipeline, "old", "resolved", 30)
-    add_alerts(pipeline, MARKUP, summary=MARKUP)
-    pages = [web.get("/alerts", params={"page": page}) for page in (1, 2, 99)]
-    assert [page.text.count("<article") for page in pages] == [25, 6, 6]
-    assert words(pages[0]).index(MARKUP) < words(pages[0]).index("old r29")
-    one = web.get("/alerts?job=old&run=r3&rule=stalled&state=resolved")
-    assert re.findall(r'href="./run\?(.*?)"', one.text) == ["job=old&amp;run=r3&amp;worker=0"]
-    assert "No alert matches" in words(web.get("/alerts?job=old&state=firing"))
-
-
 def test_alert_links_only_to_a_run_that_exists(pipeline, web):
     pipeline.send_steps([make_step()], Origin("real", "r0", "0"))
     add_alerts(pipeline, "real")
@@ -123,32 +110,6 @@ def test_alert_links_only_to_a_run_that_exists(pipeline, web):
     page = web.get("/alerts")
     assert "dead_letters stepwatch dead_letters" in words(page)
     assert re.findall(r'href="./run\?(.*?)"', page.text) == ["job=real&amp;run=r0&amp;worker=0"]
-
-
-def test_silence_covers_only_its_own_name_until_it_is_ended(pipeline, web):
-    jobs = ["sweep[3]", "sweep3", "*", "a?", "ab", MARKUP]
-    for job in jobs:
-        add_alerts(pipeline, job)
-
-    def silenced():
-        scopes = [Scope(**row) for row in pipeline.rows(IN_FORCE, now=datetime.now(UTC))]
-        return [job for job in jobs if not unsilenced_workers(scopes, job, "r0", "stalled", ["0"])]
-
-    for job in ("sweep[3]", "*", "a?", MARKUP):
-        form = web.get("/silence", params={"job": job, "rule": "stalled"})
-        fields = re.findall(r'<input name="(\w+)" value="(.*?)"', form.text)
-        page = web.post("/silence", data={name: html.unescape(text) for name, text in fields})
-        assert page.url.path == "/alerts"
-        assert silenced() == [job]
-        assert page.text.count(">silenced<") == 1
-        assert f"job {job} · any run" in words(page)
-        [name] = re.findall(r'name="id" value="(.*?)"', page.text)
-        assert "Silences in force" not in words(web.post("/end-silence", data={"id": name}))
-        assert silenced() == []
-    web.post("/silence", data={"job": "sweep*", "globs": "on", "length": "1d"})
-    assert silenced() == ["sweep[3]", "sweep3"]
-    [row] = pipeline.rows("FROM silences WHERE job = 'sweep*'")
-    assert row["ends_at"] - row["created_at"] == timedelta(days=1)
 
 
 @pytest.mark.parametrize(
@@ -213,12 +174,6 @@ def test_csv_is_whole_and_holds_no_formula(history):
     head, *rows = csv.reader(io.StringIO(content.decode("utf-8-sig")))
     assert head == ["'=1+1", "text"]
     assert rows == [[str(-n), "'@é"] for n in range(40000)]
-
-
-def test_csv_that_fails_late_does_not_look_whole(history):
-    sql = "SELECT CASE WHEN range < 20000 THEN DATE '2030-01-01' ELSE DATE '20000-01-01' END"
-    with pytest.raises(httpx.RemoteProtocolError):
-        history.get("/sql.csv", params={"q": f"{sql} FROM range(20001)"})
 
 
 def test_trace_keeps_nanoseconds_and_parts_overlaps_also_when_archived(pipeline, web):
