@@ -1,10 +1,10 @@
 """Tables for people to read, in which no text can act as markup or as a terminal's command."""
 
-import json
 import re
 import shutil
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,9 +35,7 @@ def print_table(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
     cells = [[_cell(value) for value in row] for row in [names, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    numeric = [
-        any(type(row[i]) in (int, float, Figure) for row in rows[:20]) for i in range(len(names))
-    ]
+    numeric = [any(_is_number(row[i]) for row in rows[:20]) for i in range(len(names))]
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
     narrowest = sum(min(width, _NARROWEST_COLUMN) + 2 for width in widths)
     if narrowest <= room < sum(widths) + 2 * len(widths) and len(rows) <= _MOST_WRAPPED_ROWS:
@@ -65,9 +63,17 @@ def _print_wrapped(cells: list[list[str]], numeric: list[bool]) -> None:
     Console().print(table)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | Decimal | Figure) and not isinstance(value, bool)
+
+
 def _cell(value: Any) -> str:
+    import simplejson
+
     if value is None:
         return "NULL"
     if isinstance(value, float):
         return f"{value:.3f}".rstrip("0").rstrip(".") if 1 <= abs(value) < 1e15 else f"{value:.4g}"
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    if isinstance(value, str):
+        return printable(value)
+    return printable(simplejson.dumps(value, ensure_ascii=False, allow_nan=True))

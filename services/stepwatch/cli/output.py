@@ -1,6 +1,5 @@
 """Results go to standard output, and messages to standard error. Users' text stays text."""
 
-import json
 import sys
 from collections.abc import Iterable
 from itertools import chain, islice
@@ -39,10 +38,12 @@ def print_rows(names: list[str], rows: Iterable[list[Any]], style: Format) -> No
     # A result that fails at once prints nothing.
     rows = chain(list(islice(rows, 1)), rows)
     if style is Format.JSON:
+        from stepwatch.store.render import to_json
+
         keys = _distinct(names)
         sys.stdout.write("[")
         for index, row in enumerate(rows):
-            line = json.dumps(dict(zip(keys, row, strict=True)))
+            line = to_json(dict(zip(keys, row, strict=True)))
             sys.stdout.write(f",\n {line}" if index else line)
         print("]")
     elif style is Format.CSV:

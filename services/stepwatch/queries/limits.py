@@ -72,7 +72,7 @@ def too_much_disk() -> BadInputError:
 def too_large(what: str, most_mb: int) -> BadInputError:
     return BadInputError(
         f"{what} is larger than {most_mb} MiB. Select fewer or shorter values, and look for a "
-        "missing PARTITION BY. Downloads and stepwatch.query take any number of rows"
+        "missing PARTITION BY. stepwatch.query takes any number of rows"
     )
 
 

@@ -14,4 +14,17 @@ def open_reader(
 
     The public way binds the query twice, which is a third of the time of a small one.
     """
-    return db._submit(sql, dict(params) or None, "stream", batch_rows).arrow_reader()
+    return _submit(db, sql, params, batch_rows).arrow_reader()
+
+
+def open_typed_reader(
+    db: DuckDBPyConnection, sql: str, params: Mapping[str, Any], batch_rows: int
+) -> tuple[pa.RecordBatchReader, list[Any]]:
+    """With DuckDB's types of the columns, some of which Arrow does not tell apart."""
+    result = _submit(db, sql, params, batch_rows)
+    kinds = [kind for _, kind, *_ in result.description]
+    return result.arrow_reader(), kinds
+
+
+def _submit(db: DuckDBPyConnection, sql: str, params: Mapping[str, Any], batch_rows: int) -> Any:
+    return db._submit(sql, dict(params) or None, "stream", batch_rows)

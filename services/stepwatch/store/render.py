@@ -1,16 +1,16 @@
-"""Query results as plain Python values that JSON can hold, and as CSV."""
+"""Query results as plain Python values, and those as JSON and CSV."""
 
 import base64
 import csv
-import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import date, time
 from decimal import Decimal
 from typing import Any, TextIO
 
 import pyarrow as pa
+import simplejson
 
 from stepwatch.errors import BadInputError
 
@@ -20,26 +20,36 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
+class Digits(Decimal):
+    """A decimal that is never written with an exponent."""
+
+    def __str__(self) -> str:
+        return f"{self:f}"
+
+
 def plain_rows(table: pa.Table | pa.RecordBatch) -> list[list[Any]]:
-    """Times are ISO 8601, bytes are base64, maps are objects, and NaN and infinities are text."""
+    """Times are ISO 8601, bytes are base64, maps are objects, and NaN and infinities are text.
+
+    Decimals keep every digit, so the rows need `to_json`.
+    """
     columns = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         try:
             values = column.to_pylist(maps_as_pydicts="lossy")
         except (OverflowError, ValueError, TypeError) as error:
             raise BadInputError(f"cannot show column {name} ({error}): cast it to text") from error
-        columns.append([plain(value) for value in values])
+        columns.append([plain(value, Digits) for value in values])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, fraction: Callable[[Decimal], object] = float) -> Any:
     match value:
         case None | str() | int():
             return value
         case float():
             return value if math.isfinite(value) else str(value)
         case Decimal():
-            return int(value) if value.as_tuple().exponent == 0 else float(value)
+            return int(value) if value.as_tuple().exponent == 0 else fraction(value)
         case date() | time():
             return value.isoformat()
         case bytes():
@@ -48,11 +58,16 @@ def plain(value: Any) -> Any:
             months = f"{value.months}M" if value.months else ""
             return f"P{months}{value.days}DT{Decimal(value.nanoseconds).scaleb(-9).normalize():f}S"
         case dict():
-            return {str(plain(key)): plain(item) for key, item in value.items()}
+            return {str(plain(k, fraction)): plain(item, fraction) for k, item in value.items()}
         case list() | tuple():
-            return [plain(item) for item in value]
+            return [plain(item, fraction) for item in value]
         case _:
             return str(value)
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """As `json.dumps`, and a decimal is a number with all its digits."""
+    return str(simplejson.dumps(value, allow_nan=True, namedtuple_as_object=False, **options))
 
 
 def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
@@ -62,7 +77,7 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
 
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
+        return to_json(value, ensure_ascii=False)
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         # A spreadsheet would run it.
         return f"'{value}"

@@ -9,9 +9,10 @@ from stepwatch.errors import BadInputError
 from stepwatch.queries.limits import explain, too_large, too_much_disk, too_much_memory
 from stepwatch.queries.messages import Channel, Ended, Request, Rows
 from stepwatch.queries.process.check import check
+from stepwatch.queries.process.integers import widen_integers
 from stepwatch.queries.process.mirror import Mirror
 from stepwatch.queries.process.rewind import rewind
-from stepwatch.queries.reader import open_reader
+from stepwatch.queries.reader import open_typed_reader
 
 _PIECE_BYTES = 8 << 20
 # An item of a list may be one bit in Arrow, and becomes an object when it is shown.
@@ -48,16 +49,19 @@ def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
     try:
         if request.as_of is not None:
             rewind(db, request.as_of)
-        with open_reader(db, request.sql, params, request.batch_rows) as reader:
-            _send(reader, request, channel)
+        reader, kinds = open_typed_reader(db, request.sql, params, request.batch_rows)
+        with reader:
+            _send(*widen_integers(reader, kinds), request, channel)
     finally:
         db.execute("ROLLBACK")
         mirror.scans.clear()
 
 
-def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> None:
+def _send(
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], request: Request, channel: Channel
+) -> None:
     sent_rows = sent_bytes = 0
-    for batch in reader:
+    for batch in batches:
         if request.most_rows is not None:
             batch = batch.slice(0, request.most_rows - sent_rows)
         for piece, size in _split(batch):
@@ -66,11 +70,11 @@ def _send(reader: pa.RecordBatchReader, request: Request, channel: Channel) -> N
                 raise too_large("a row of the result", request.result_mb)
             if request.most_rows is not None and sent_bytes > request.result_mb << 20:
                 raise too_large("the result", request.result_mb)
-            channel.send(Rows(batch.num_rows < request.batch_rows), _pack(reader.schema, [piece]))
+            channel.send(Rows(batch.num_rows < request.batch_rows), _pack(schema, [piece]))
         if sent_rows == request.most_rows:
             break
     if not sent_rows:
-        channel.send(Rows(may_be_last=True), _pack(reader.schema, []))
+        channel.send(Rows(may_be_last=True), _pack(schema, []))
 
 
 def _split(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:

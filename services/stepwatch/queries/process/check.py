@@ -41,7 +41,11 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
     except RecursionError as error:
         raise BadInputError("the query is nested too deeply") from error
     if tree["error"] and tree["error_type"] == "parser":
-        raise BadInputError(f"Parser Error: {' '.join(tree['error_message'].split())}")
+        reason = " ".join(tree["error_message"].split())
+        place = f" ({_name_place(sql, int(tree['position']))})" if "position" in tree else ""
+        raise BadInputError(f"Parser Error: {reason}{place}")
+    if not tree["error"] and not tree["statements"]:
+        raise BadInputError("there is nothing to run: write a query")
     if tree["error"] or len(tree["statements"]) != 1:
         raise BadInputError(_READ_ONLY)
     for node in _objects(tree):
@@ -60,6 +64,11 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
         only_describes=_only_describes(statement),
         names_a_run=any(map(_names_a_run, _objects(statement))),
     )
+
+
+def _name_place(sql: str, byte_offset: int) -> str:
+    lines = sql.encode()[:byte_offset].decode(errors="ignore").split("\n")
+    return f"line {len(lines)}, column {len(lines[-1]) + 1}"
 
 
 def _names_a_run(node: dict[str, Any]) -> bool:

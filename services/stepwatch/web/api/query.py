@@ -4,14 +4,13 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import APIRouter, Header, Response
-from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from stepwatch.queries.guard import Limits, Result, run_query
 from stepwatch.queries.pool import set_capacity
 from stepwatch.queries.stream import Stream
 from stepwatch.store.database import Store
-from stepwatch.store.render import ARROW, plain_rows
+from stepwatch.store.render import ARROW, plain_rows, to_json
 from stepwatch.web.api.streaming import ClosingResponse, make_query_threads
 from stepwatch.wire.ipc import write_stream
 from stepwatch.wire.params import decode_params
@@ -70,7 +69,8 @@ def answer(result: Result, accept: str) -> Response:
             "rows": plain_rows(result.table),
             "truncated": result.truncated,
         }
-        return JSONResponse(content, headers=headers)
+        text = to_json(content, ensure_ascii=False, separators=(",", ":"))
+        return Response(text, media_type="application/json", headers=headers)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, result.table.schema) as stream:
         stream.write_table(result.table)
