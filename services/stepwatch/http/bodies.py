@@ -15,7 +15,8 @@ from stepwatch.wire.envelope import MAX_ENVELOPE_BYTES
 
 MOST_DEPTH = 64
 _MOST_BYTES = 16 << 20
-_MOST_BYTES_BY_PATH = {"/v1/envelopes": MAX_ENVELOPE_BYTES, "/login": 64 << 10}
+# A login carries the query that was being run when the session ended.
+_MOST_BYTES_BY_PATH = {"/v1/envelopes": MAX_ENVELOPE_BYTES, "/login": 1 << 20}
 _SILENCE_SECONDS = 30
 _QUICK_BYTES = 64 << 10
 

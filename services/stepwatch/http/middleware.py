@@ -3,11 +3,13 @@
 A path that is not listed here is closed to other sites' pages.
 """
 
+import html
 import time
+from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
 from starlette.requests import cookie_parser
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stepwatch.http import bodies
@@ -23,11 +25,35 @@ _FOR_PROGRAMS = ("/v1/", "/metrics", "/openapi.json")
 # Where a link in a notification or a chat may lead. /sql then shows its query without running it.
 _LINKABLE = ("/", "/hosts", "/run", "/alerts", "/silence", "/compare", "/sql", "/login")
 
+_QUERY_FORMS = ("/sql", "/sql.csv")
+_NO_PAGE = "/no-such-page"
+_REFUSAL_PAGE = """<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>Cannot show this · Stepwatch</title>
+<body style="max-width: 40em; margin: 3em auto; padding: 1em; font-family: system-ui, sans-serif">
+<h1>Cannot show this</h1>
+<p>Stepwatch refused the request: {detail}.</p>
+"""
+
 Headers = dict[str, str]
 
 
-def _refusal(status: int, detail: str, headers: Headers | None = None) -> Response:
-    return JSONResponse({"detail": detail}, status, headers)
+@dataclass(frozen=True)
+class _Refusal:
+    status: int
+    detail: str
+    headers: Headers | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """JSON for a program, and a page for a person."""
+        response: Response = JSONResponse({"detail": self.detail}, self.status, self.headers)
+        accepted = bodies.find_header(scope, b"accept") or b""
+        if b"text/html" in accepted and not scope["path"].startswith(_FOR_PROGRAMS):
+            page = _REFUSAL_PAGE.format(detail=html.escape(self.detail, quote=False))
+            response = HTMLResponse(page, self.status, self.headers)
+        await response(scope, receive, send)
 
 
 class AccessMiddleware:
@@ -67,15 +93,15 @@ class AccessMiddleware:
         is_json = path.startswith("/v1/") and path not in INTAKE
         await (refusal or self._app)(scope, self._bodies.apply(receive, limit_bytes, is_json), send)
 
-    def _check_rate(self, scope: Scope, bearer: Role) -> Response | None:
+    def _check_rate(self, scope: Scope, bearer: Role) -> ASGIApp | None:
         # By role too, so that a stranger behind the fleet's proxy cannot use up its share.
         peer = (scope.get("client") or ("",))[0]
         if self._rates.admits((peer, bearer), time.monotonic()):
             return None
         detail = f"over the limit of {self._rates.per_second} requests a second from one address"
-        return _refusal(429, detail, {"Retry-After": "1"})
+        return _Refusal(429, detail, {"Retry-After": "1"})
 
-    def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> Response | None:
+    def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> ASGIApp | None:
         if not self._tokens.required:
             return None
         allowed = find_allowed(scope["path"], self._lone_gateway)
@@ -89,23 +115,27 @@ class AccessMiddleware:
             # On a page, someone who may only read is asked to log in as an admin instead.
             if scope["path"].startswith(_FOR_PROGRAMS):
                 role = bearer or session
+            elif session and scope["method"] == "GET" and scope["path"] not in _LINKABLE:
+                # A mistyped address. Whatever route it may have stays out of reach.
+                scope["path"] = _NO_PAGE
+                return None
         needed = "admin token or read token" if allowed is Role.READER else name_token(allowed)
         if role:
-            return _refusal(403, f"this needs the {needed}, not the {name_token(role)}")
+            return _Refusal(403, f"this needs the {needed}, not the {name_token(role)}")
         has_token = headers.get("authorization", "").lower().startswith("bearer ")
         if not (has_token or self._lone_gateway or scope["path"].startswith(_FOR_PROGRAMS)):
             return _to_login(scope)
         cause = "the token is wrong" if has_token else "a token is needed"
         detail = f"{cause}: set STEPWATCH_TOKEN to the server's {needed}"
-        return _refusal(401, detail, {"WWW-Authenticate": "Bearer"})
+        return _Refusal(401, detail, {"WWW-Authenticate": "Bearer"})
 
-    def _check_host(self, headers: Headers, bearer: Role) -> Response | None:
+    def _check_host(self, headers: Headers, bearer: Role) -> ASGIApp | None:
         # A page that rebinds its name has no token, so a service's every alias works with one.
         if bearer is not Role.STRANGER or self._sites.knows_host(headers):
             return None
-        return _refusal(403, "this server does not go by that name: add it to allowed_hosts")
+        return _Refusal(403, "this server does not go by that name: add it to allowed_hosts")
 
-    def _check_site(self, scope: Scope, headers: Headers) -> Response | None:
+    def _check_site(self, scope: Scope, headers: Headers) -> ASGIApp | None:
         path = scope["path"]
         if not scope["state"]["is_foreign"]:
             return None
@@ -113,18 +143,27 @@ class AccessMiddleware:
             return None  # OperationsCors has let only cors_origins come this far.
         if scope["method"] == "GET" and path in _LINKABLE and is_navigation(headers):
             return None
-        return _refusal(403, "another site's page may not ask for this")
+        return _Refusal(403, "another site's page may not ask for this")
 
-    def _check_length(self, headers: Headers, limit_bytes: int) -> Response | None:
+    def _check_length(self, headers: Headers, limit_bytes: int) -> ASGIApp | None:
         if int(headers.get("content-length", 0)) <= limit_bytes:
             return None
-        return _refusal(413, bodies.too_large(limit_bytes))
+        return _Refusal(413, bodies.too_large(limit_bytes))
+
+
+def find_root(scope: Scope) -> str:
+    """The relative way up from the address that was asked for. Empty on every real page."""
+    path: bytes = scope["raw_path"]
+    return "../" * (path.count(b"/") - 1)
 
 
 def _to_login(scope: Scope) -> Response:
     """Relative, like every link, so that a proxy may serve the pages under any path."""
+    if scope["method"] == "POST" and scope["path"] in _QUERY_FORMS:
+        # The browser posts the query there too, and the login form keeps it.
+        return RedirectResponse("./login", 307)
     wanted = quote(scope["path"]) if scope["method"] == "GET" else "/"
     if scope["method"] == "GET" and scope["query_string"]:
         wanted += "?" + scope["query_string"].decode("latin-1")
-    root = "../" * (scope["path"].count("/") - 1) or "./"
+    root = find_root(scope) or "./"
     return RedirectResponse(f"{root}login?{urlencode({'next': wanted})}", 303)

@@ -21,7 +21,7 @@ _READING_PAGES = (
 )
 _FOR_READERS = (
     *_READING_PAGES,
-    *("/logout", "/metrics", "/openapi.json"),
+    *("/ingest", "/logout", "/metrics", "/openapi.json"),
     *("/v1/query", "/v1/query/stream", "/v1/status", "/v1/backtest"),
 )
 

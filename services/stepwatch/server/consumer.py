@@ -45,7 +45,8 @@ def run_consumer(
     url = front_url or local_url(listener)
     transport = Transport.of(settings)
     check_receivers(settings.alerts.notify)
-    settings = settings.model_copy(update={"public_url": settings.public_url or url})
+    public_url = settings.public_url
+    settings = settings.model_copy(update={"public_url": public_url or url})
     with ExitStack() as stack:
         lock = stack.enter_context(FolderLock(settings.data))
         lock.acquire()
@@ -79,7 +80,7 @@ def run_consumer(
             upkeep_routes(store, schedule),
             replay_routes(store, publisher),
             dashboard_routes(
-                Pages(store, limits, report_ingest, tokens if tokens.required else None)
+                Pages(store, limits, report_ingest, tokens if tokens.required else None, public_url)
             ),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)

@@ -11,6 +11,7 @@ from stepwatch.http.roles import Role, find_allowed
 from stepwatch.http.sessions import COOKIE, SESSION_SECONDS
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages
+from stepwatch.web.dashboard.sql import link_to_query, typed_query
 
 _PAGE = re.compile(r"/(\w[\w.-]*)?(\?[!-~]*)?", re.ASCII)
 
@@ -38,21 +39,26 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             return _go_to(wanted)
         is_for_admins = find_allowed(wanted.partition("?")[0], lone_gateway=False) is Role.MANAGER
         error = "That page needs the admin token." if is_for_admins else None
-        return pages.render("login.html", wanted=wanted, error=error)
+        return pages.render("login.html", wanted=wanted, q=None, error=error)
 
     @router.post("/login")
     async def log_in(form: Form, origin: Annotated[str, Header()] = "") -> Response:
         wanted = form.get("next", "/")
         if tokens is None:
             return _go_to(wanted)
+        q = typed_query(form) or None
+        if not form.keys() & {"token", "next"}:
+            # The SQL editor's form, sent on to here because its session has ended.
+            return pages.render("login.html", wanted="/sql", q=q, error=None)
         role = tokens.role_of(form.get("token", "").strip())
         if role & Role.READER:
             session = tokens.sessions.start(role, time.time())
-            return _with_cookie(_go_to(wanted), session, SESSION_SECONDS, origin)
+            onward = RedirectResponse(link_to_query(pages, q), 303) if q else _go_to(wanted)
+            return _with_cookie(onward, session, SESSION_SECONDS, origin)
         error = "That is neither the admin token nor the read token."
         if role is Role.PUBLISHER:
             error = "That is the publish token. The dashboard needs the admin or the read token."
-        return pages.render("login.html", 403, wanted=wanted, error=error)
+        return pages.render("login.html", 403, wanted=wanted, q=q, error=error)
 
     @router.post("/logout")
     def log_out(

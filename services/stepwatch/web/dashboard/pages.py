@@ -1,7 +1,7 @@
 """What every page needs: queries, links, and a template rendered inside the frame."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -16,6 +16,7 @@ from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.web.api.status import Ingest
+from stepwatch.web.dashboard.drafts import Drafts
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {
@@ -25,6 +26,8 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+# An idle consumer looks at the topics every five seconds.
+BEHIND_SECONDS = 15
 UNKNOWN = "\N{EN DASH}"
 
 
@@ -83,6 +86,8 @@ class Pages:
     ingest: Callable[[], Ingest]
     tokens: Tokens | None = None
     """None if there is no login."""
+    public_url: str | None = None
+    drafts: Drafts = field(default_factory=Drafts)
 
     def query(self, sql: str, params: Mapping[str, Any]) -> pa.Table:
         """Only for the pages' own SQL. A user's goes to `run_query`."""
@@ -92,6 +97,12 @@ class Pages:
         return fetch(self.query, sql, **params)
 
     def render(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-        frame = {"ingest": self.ingest(), "has_login": self.tokens is not None}
-        text = _TEMPLATES.get_template(template).render(**frame, **values)
+        ingest = self.ingest()
+        frame = {
+            "ingest": ingest,
+            "ingest_is_behind": ingest.behind_seconds > BEHIND_SECONDS,
+            "has_login": self.tokens is not None,
+            "root": "",
+        }
+        text = _TEMPLATES.get_template(template).render(frame | values)
         return HTMLResponse(text, status, _HEADERS)

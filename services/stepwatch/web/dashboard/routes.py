@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from starlette.datastructures import URL
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.web.dashboard import (
@@ -14,6 +15,8 @@ from stepwatch.web.dashboard import (
     charts,
     compare,
     fleet,
+    frame,
+    hosts,
     login,
     perfetto,
     run,
@@ -23,13 +26,19 @@ from stepwatch.web.dashboard.pages import Pages
 
 
 def dashboard_routes(pages: Pages) -> APIRouter:
+    class PublicRequest(Request):
+        @property
+        def base_url(self) -> URL:
+            """A proxy strips its path prefix, so only the setting knows the whole address."""
+            return URL(pages.public_url) if pages.public_url else super().base_url
+
     class Page(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handler = super().get_route_handler()
 
             async def explained(request: Request) -> Response:
                 try:
-                    return await handler(request)
+                    return await handler(PublicRequest(request.scope, request.receive))
                 except RequestValidationError as error:
                     first = error.errors()[0]
                     status, reason = 400, f"{first['loc'][-1]}: {first['msg']}"
@@ -39,12 +48,13 @@ def dashboard_routes(pages: Pages) -> APIRouter:
                     status, reason = 503, str(error)
                 if request.url.path == "/login":
                     # The frame of the other pages tells a stranger how ingest is doing.
-                    return pages.render("login.html", status, wanted="/", error=reason)
+                    return pages.render("login.html", status, wanted="/", q=None, error=reason)
                 return pages.render("error.html", status, reason=reason)
 
             return explained
 
     router = APIRouter(route_class=Page, include_in_schema=False)
-    for module in (fleet, run, charts, perfetto, compare, alerts, sql, login, assets):
+    for module in (fleet, hosts, run, charts, perfetto, compare, alerts, sql, login, assets):
         module.add_routes(router, pages)
+    frame.add_routes(router, pages)
     return router

@@ -1,12 +1,8 @@
 """The SQL editor, and its results as a table or as CSV."""
 
-import codecs
-import io
-import json
+import re
 import time
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -15,18 +11,20 @@ from fastapi.responses import RedirectResponse
 
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.queries.guard import run_query
-from stepwatch.queries.stream import Stream
-from stepwatch.store.render import plain_rows, write_csv
-from stepwatch.web.api.streaming import ClosingResponse, make_query_threads
+from stepwatch.store.render import plain_rows, to_json
+from stepwatch.web.api.streaming import make_query_threads
 from stepwatch.web.cookbook import read_cookbook
+from stepwatch.web.dashboard import download
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
 
 MOST_ROWS = 500
 MOST_CELLS = 20_000
 MOST_CHARACTERS = 300
-# Proxies commonly refuse a request line of 8 KiB, and the next request repeats it as its referrer.
-LONGEST_LINK = 4000
+# By default, nginx refuses an answer whose headers are over 4 KiB, and a redirect holds the link.
+LONGEST_LINK = 3500
+_PLACE = re.compile(r"^Parser Error: .*\(line (\d+), column (\d+)\)$")
+_NEAR_CHARACTERS = 40
 
 _SCHEMA = """
     WITH relations AS (
@@ -54,6 +52,16 @@ class Shown:
     elapsed_ms: float
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a syntax error is, with the text on either side of it in its line."""
+
+    line: int
+    column: int
+    before: str
+    after: str
+
+
 def add_routes(router: APIRouter, pages: Pages) -> None:
     # Only a migration changes the tables, and none runs while pages are served.
     tables: list[dict[str, Any]] = []
@@ -68,6 +76,8 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             q=sql,
             shown=shown,
             error=error,
+            place=error and _find_place(sql, error),
+            most_csv_rows=download.MOST_ROWS,
             is_shareable=_fits_a_link(sql),
             most_characters=MOST_CHARACTERS,
             tables=tables,
@@ -75,13 +85,17 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         )
 
     @router.get("/sql")
-    async def follow_link(request: Request, q: str = "") -> Response:
+    async def follow_link(request: Request, q: str = "", draft: str = "") -> Response:
         """Another site's page may fill in a query, but only the user may run it."""
+        if draft and not (q := pages.drafts.find(draft) or ""):
+            raise BadInputError("that query was too long for a link, and is no longer kept")
+        if not q.strip():
+            return await in_thread(lambda: editor(q))
         return await in_thread(lambda: editor(q) if request.state.is_foreign else show_result(q))
 
     def show_result(q: str) -> Response:
         try:
-            shown = _run(pages, q) if q.strip() else None
+            shown = _run(pages, q)
         except (BadInputError, UnavailableError) as error:
             return editor(q, error=error)
         return editor(q, shown)
@@ -89,29 +103,42 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
     @router.post("/sql")
     async def submit(form: Form) -> Response:
         """The editor always posts, since only here is it known whether the query fits a URL."""
-        sql = _typed_query(form)
-        if _fits_a_link(sql):
+        sql = typed_query(form)
+        if sql.strip() and _fits_a_link(sql):
             return RedirectResponse(link("sql", q=sql), 303)
         return await in_thread(lambda: show_result(sql))
 
     @router.get("/sql.csv")
-    async def download(q: str = "") -> Response:
+    async def download_linked(q: str = "") -> Response:
         return await in_thread(lambda: start_download(q))
 
     def start_download(q: str) -> Response:
         try:
-            return _stream_csv(pages, q)
+            return download.download_csv(pages, q)
         except (BadInputError, UnavailableError) as error:
             return editor(q, error=error)
 
     @router.post("/sql.csv")
     async def download_posted(form: Form) -> Response:
-        return await download(_typed_query(form))
+        return await download_linked(typed_query(form))
 
 
-def _typed_query(form: dict[str, str]) -> str:
+def typed_query(form: dict[str, str]) -> str:
     # A browser sends each line break as CRLF, also inside a string literal.
     return form.get("q", "").replace("\r\n", "\n")
+
+
+def link_to_query(pages: Pages, sql: str) -> str:
+    return link("sql", q=sql) if _fits_a_link(sql) else link("sql", draft=pages.drafts.keep(sql))
+
+
+def _find_place(sql: str, error: Exception) -> Place | None:
+    if not (found := _PLACE.search(str(error))):
+        return None
+    line, column = int(found[1]), int(found[2])
+    text = sql.split("\n")[line - 1]
+    before, after = text[: column - 1], text[column - 1 :]
+    return Place(line, column, before[-_NEAR_CHARACTERS:], after[:_NEAR_CHARACTERS])
 
 
 def _fits_a_link(sql: str) -> bool:
@@ -145,31 +172,8 @@ def _is_numeric(kind: pa.DataType) -> bool:
 def _as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
-    return json.dumps(value, ensure_ascii=False)
+    return to_json(value, ensure_ascii=False)
 
 
 def _cut(text: str) -> str:
     return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…"
-
-
-def _stream_csv(pages: Pages, sql: str) -> Response:
-    """An early failure raises. A later one breaks the connection, so no cut file looks whole."""
-    stream = Stream(pages.store, sql, {}, pages.limits)
-    try:
-        chunks = _encode(chain([[stream.schema.names]], map(plain_rows, stream)))
-        # Without the mark, Excel reads the file in the system's old code page.
-        first = codecs.BOM_UTF8 + b"".join(islice(chunks, 2))
-    except BaseException:
-        stream.close()
-        raise
-    response = ClosingResponse(chain([first], chunks), "text/csv", stream.close)
-    response.headers["Content-Disposition"] = 'attachment; filename="stepwatch.csv"'
-    response.headers["X-Content-Type-Options"] = "nosniff"
-    return response
-
-
-def _encode(batches: Iterable[list[list[Any]]]) -> Iterator[bytes]:
-    for rows in batches:
-        text = io.StringIO()
-        write_csv(text, rows)
-        yield text.getvalue().encode()

@@ -1,5 +1,9 @@
-// Every page works without this, charts aside. It adds the theme switch and refreshing.
+// Every page works without this, charts aside. It adds the theme switch and refreshing, and says
+// when the page can no longer be trusted.
 const REFRESH_MS = 5000;
+const REFRESH_TIMEOUT_MS = 20000;
+const STATUS_MS = 2000;
+const STATUS_TIMEOUT_MS = 4000;
 
 document.getElementById("theme").addEventListener("click", () => {
   const root = document.documentElement;
@@ -41,20 +45,86 @@ function replace(part, fresh) {
   same?.focus({ preventScroll: true });
 }
 
-async function refresh() {
-  if (!document.querySelector("[data-refresh]")) return;
-  if (!document.hidden) {
-    const answer = await fetch(location.href).catch(() => null);
-    if (answer?.redirected) return location.reload();
-    document.getElementById("offline").hidden = Boolean(answer?.ok);
-    if (answer?.ok) {
-      const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-      const parts = document.querySelectorAll("[data-live]");
-      if (parts.length !== page.querySelectorAll("[data-live]").length) return location.reload();
-      parts.forEach((part) => replace(part, page.getElementById(part.id)));
-      document.dispatchEvent(new Event("stepwatch:refresh"));
-    }
+// A paused server accepts a request and never answers it, so every request has a deadline.
+async function ask(url, timeoutMs) {
+  try {
+    const answer = await fetch(url, { redirect: "manual", signal: AbortSignal.timeout(timeoutMs) });
+    if (answer.type === "opaqueredirect") return { isRedirected: true };
+    return answer.ok ? { text: await answer.text() } : {};
+  } catch {
+    return {};
   }
-  setTimeout(refresh, REFRESH_MS);
 }
-setTimeout(refresh, REFRESH_MS);
+
+// Runs the task while the tab is visible, and at once when the reader comes back to it.
+async function repeat(task, pauseMs) {
+  let wake;
+  document.addEventListener("visibilitychange", () => wake());
+  for (;;) {
+    await new Promise((resolve) => setTimeout((wake = resolve), pauseMs));
+    if (!document.hidden) await task().catch(reportError);
+  }
+}
+
+// The header's problem comes first, since it would explain the page's.
+const problems = { server: "", page: "" };
+function report(kind, text) {
+  problems[kind] = text;
+  const notice = document.getElementById("offline");
+  const shown = problems.server || problems.page;
+  // A screen reader would read it out again at every change.
+  if (notice.textContent !== shown) notice.textContent = shown;
+  notice.hidden = !shown;
+}
+
+const ingestStatus = document.getElementById("ingest");
+let answeredAt = new Date();
+let refreshedAt = new Date();
+
+function describe(moment) {
+  const isToday = moment.toDateString() === new Date().toDateString();
+  return isToday ? moment.toLocaleTimeString() : moment.toLocaleString();
+}
+
+function loseStatus(label, reason) {
+  const badge = Object.assign(document.createElement("span"), { className: "badge bad" });
+  badge.textContent = label;
+  ingestStatus.replaceChildren(badge);
+  report("server", reason);
+}
+
+async function checkServer() {
+  const { text, isRedirected } = await ask(ingestStatus.dataset.url, STATUS_TIMEOUT_MS);
+  if (isRedirected) {
+    loseStatus("Logged out", "Your session has ended. You will be asked to log in when you go on.");
+  } else if (text === undefined) {
+    const silence = `The server has not answered since ${describe(answeredAt)}`;
+    loseStatus("No answer from the server", `${silence}, so this page may be out of date.`);
+  } else {
+    answeredAt = new Date();
+    ingestStatus.innerHTML = text;
+    report("server", "");
+  }
+}
+
+async function refresh() {
+  if (!document.querySelector("[data-refresh]")) return report("page", "");
+  const asked = location.href;
+  const { text, isRedirected } = await ask(asked, REFRESH_TIMEOUT_MS);
+  if (isRedirected) return location.reload();
+  if (text === undefined) {
+    return report("page", `This page could not be refreshed. It is from ${describe(refreshedAt)}.`);
+  }
+  // A zoom changes the address, and this answer is then for another view.
+  if (asked !== location.href) return;
+  refreshedAt = new Date();
+  report("page", "");
+  const page = new DOMParser().parseFromString(text, "text/html");
+  const parts = document.querySelectorAll("[data-live]");
+  if (parts.length !== page.querySelectorAll("[data-live]").length) return location.reload();
+  parts.forEach((part) => replace(part, page.getElementById(part.id)));
+  document.dispatchEvent(new Event("stepwatch:refresh"));
+}
+
+if (ingestStatus) repeat(checkServer, STATUS_MS);
+repeat(refresh, REFRESH_MS);
