@@ -33,7 +33,8 @@ UNKNOWN = "\N{EN DASH}"
 
 def link(page: str, /, **params: object) -> str:
     """Relative, so that a proxy may serve the pages under any path. Names go in the query."""
-    query = urlencode({name: value for name, value in params.items() if value not in (None, "")})
+    given = {name: value for name, value in params.items() if value not in (None, "")}
+    query = urlencode(given, doseq=True)
     return f"./{page}?{query}" if query else f"./{page}"
 
 
