@@ -101,7 +101,7 @@ def test_base_time_and_rank_may_follow_the_events():
     )
     assert (step.started_at_micros, step.rank) == (base // 1000 + 10, 3)
     names = {"device": "CPU:0", "lane": LANE_HOST, "node": "add", "op_type": "add"}
-    expected = Op(**names, start_nanos=base + 11_001, duration_nanos=250)
+    expected = Op(**names, start_nanos=base + 11_001, duration_nanos=250, thread=1)
     assert Trace(ops=step.ops) == Trace(ops=[expected])
     assert step.ops[-1:] == [expected]
 

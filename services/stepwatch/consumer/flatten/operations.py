@@ -37,11 +37,14 @@ def profiled_op_rows(traces: Level, keys: pa.Table, ids: Ints) -> pa.Table:
     lanes = ops.ints("lane")
     ok = (lanes >= 0) & (lanes < len(_LANES)) & (ops.ints("duration_nanos") >= 0)
     require(ok, traces.parent[ops.parent], "an op has an unknown lane or a negative duration")
+    too_short = bools(pc.less(ops["total_nanos"], ops["duration_nanos"]))
+    require(~too_short, traces.parent[ops.parent], "an op's total is less than its duration")
     return ops.table(
         pa.table({"trace_id": np.asarray(ids), "started_at": keys["started_at"]}),
         lane=labels(_LANES, lanes),
         op_type=blank_to_null(ops["op_type"]),
         start_ns=ops["start_nanos"],
         duration_ns=ops["duration_nanos"],
-        **ops.columns("device", "node", "allocated_bytes"),
+        total_ns=ops["total_nanos"],
+        **ops.columns("device", "node", "allocated_bytes", "thread"),
     )

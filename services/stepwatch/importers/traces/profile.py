@@ -14,6 +14,7 @@ from stepwatch.wire.times import LATEST_MICROS, YEAR_2000_MICROS
 from stepwatch.wire.v1.payload_pb2 import LANE_HOST, Lane, Memory, Op
 
 NO_ID = -1
+_NO_THREAD = 0
 MAX_NANOS = LATEST_MICROS * 1000
 # A clock that counts from boot or from the recording's start stays under it.
 _WALL_CLOCK = range(YEAR_2000_MICROS * 1000, MAX_NANOS)
@@ -108,11 +109,23 @@ class Nesting:
 
 
 class _Ops(Sequence[Op]):
-    def __init__(self, spans: Spans, origin_nanos: int) -> None:
-        self._spans, self._origin_nanos = spans, origin_nanos
+    """One step's ops, as columns. `durations` leave out nested ops, and `_totals` do not."""
+
+    def __init__(self, origin_nanos: int) -> None:
+        self._origin_nanos = origin_nanos
+        self.starts, self.durations, self._totals = array("q"), array("q"), array("q")
+        self._threads = array("i")
+        self._labels: list[Label] = []
+
+    def add(self, spans: Spans, index: int, self_nanos: int, thread: int = _NO_THREAD) -> None:
+        self.starts.append(spans.starts[index])
+        self.durations.append(self_nanos)
+        self._totals.append(spans.durations[index])
+        self._threads.append(thread)
+        self._labels.append(spans.labels[index])
 
     def __len__(self) -> int:
-        return len(self._spans.starts)
+        return len(self.starts)
 
     @overload
     def __getitem__(self, index: int) -> Op: ...
@@ -121,14 +134,17 @@ class _Ops(Sequence[Op]):
     def __getitem__(self, index: int | slice) -> Op | list[Op]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        label, start = self._spans.labels[index], self._origin_nanos + self._spans.starts[index]
+        label, start = self._labels[index], self._origin_nanos + self.starts[index]
+        duration, total = self.durations[index], self._totals[index]
         return Op(
             device=label.device,
             lane=label.lane,
             node=label.node,
             op_type=label.op_type or label.node,
             start_nanos=start if start in _WALL_CLOCK else None,
-            duration_nanos=self._spans.durations[index],
+            duration_nanos=duration,
+            total_nanos=total if total > duration else None,
+            thread=self._threads[index] or None,
         )
 
 
@@ -184,12 +200,13 @@ class Recording:
     ) -> Iterator[ProfiledStep]:
         """Call it once, last. `memory` has an item for each of `markers()`, or none."""
         markers = self.markers()
-        for index, spans in enumerate(self._cut([m.start_nanos for m in markers[1:]])):
+        boundaries = [marker.start_nanos for marker in markers[1:]]
+        for index, ops in enumerate(self._cut(boundaries, origin_nanos)):
             marker = markers[index]
             start = origin_nanos + marker.start_nanos
             digest = hashlib.sha256(f"{marker.start_nanos} {marker.duration_nanos}".encode())
-            digest.update(spans.starts)
-            digest.update(spans.durations)
+            digest.update(ops.starts)
+            digest.update(ops.durations)
             yield ProfiledStep(
                 number=marker.number,
                 started_at_micros=start // 1000 if start in _WALL_CLOCK else None,
@@ -197,7 +214,7 @@ class Recording:
                 duration_nanos=marker.duration_nanos if marker.duration_nanos >= 0 else None,
                 rank=rank,
                 memory=memory[index] if memory else [],
-                ops=_Ops(spans, origin_nanos),
+                ops=ops,
                 fingerprint=digest.digest(),
             )
 
@@ -218,20 +235,19 @@ class Recording:
             raise BadInputError("its events lie centuries apart")
         return Marker(start, duration, None)
 
-    def _cut(self, boundaries: list[int]) -> list[Spans]:
-        steps = [Spans() for _ in range(len(boundaries) + 1)]
+    def _cut(self, boundaries: list[int], origin_nanos: int) -> list[_Ops]:
+        steps = [_Ops(origin_nanos) for _ in range(len(boundaries) + 1)]
         work = self._device_work
         launched_at = work.starts[:]
         # A graph launches many kernels under one id. Sorted, they take far less room than a dict.
         by_id = array("i", sorted(range(len(work.ids)), key=work.ids.__getitem__))
         ids = array("q", (work.ids[index] for index in by_id))
-        for thread in dict.fromkeys([*self._threads, *self._launches]):
+        for number, thread in enumerate(dict.fromkeys([*self._threads, *self._launches]), 1):
             ops, launches = self._threads.pop(thread, Spans()), self._launches.pop(thread, Spans())
             nesting = Nesting(ops.starts, ops.durations)
             for index in nesting.order:
-                start = ops.starts[index]
-                step = steps[bisect_right(boundaries, start)]
-                step.add(start, nesting.self_nanos[index], ops.labels[index], NO_ID)
+                step = steps[bisect_right(boundaries, ops.starts[index])]
+                step.add(ops, index, nesting.self_nanos[index], number)
             for start, duration, launch_id in zip(
                 launches.starts, launches.durations, launches.ids, strict=True
             ):
@@ -240,8 +256,7 @@ class Recording:
                     device, lane, node, op_type = work.labels[index]
                     if not op_type and (op := nesting.around(start, duration)) is not None:
                         work.labels[index] = self._label(device, lane, node, ops.labels[op].op_type)
-        for index, label in enumerate(work.labels):
-            step = steps[bisect_right(boundaries, launched_at[index])]
-            step.add(work.starts[index], work.durations[index], label, NO_ID)
+        for index, duration in enumerate(work.durations):
+            steps[bisect_right(boundaries, launched_at[index])].add(work, index, duration)
         self._device_work = Spans()
         return steps

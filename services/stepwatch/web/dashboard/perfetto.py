@@ -16,17 +16,23 @@ from stepwatch.queries.guard import run_fixed_query
 from stepwatch.web.dashboard.pages import Pages
 
 _Row = dict[str, Any]
+# Ops with their starts, counted from the step's first op.
+_Track = list[tuple[int, _Row]]
 
 _STEP = "job = $job AND run = $run AND worker = $worker AND step_id = $step_id"
 _TRACED = f"""
     SELECT min(phase) AS phase, min(step) AS step, min(started_at) AS since,
            max(started_at) AS until
     FROM internal.all_traces WHERE {_STEP} HAVING count(*) > 0"""
+# Of two ops with the same start and end, the outer one has no time of its own. Ops whose starts are
+# unknown are laid end to end, where their totals would count nested work twice.
 _OPS = f"""
-    SELECT coalesce(device, 'unknown device') AS device, lane, node, op_type, start_ns,
-           greatest(duration_ns, 0) AS duration_ns, allocated_bytes
-    FROM ops WHERE {_STEP} AND started_at BETWEEN $since AND $until
-    ORDER BY 1, list_position(['host', 'kernel', 'copy'], lane), lane, start_ns, 6 DESC, node"""
+    SELECT coalesce(nullif(device, ''), 'unknown device') AS device, lane, thread, node, op_type,
+           start_ns, allocated_bytes,
+           greatest(duration_ns, if(start_ns IS NULL, 0, op.total_ns), 0) AS total_ns
+    FROM internal.all_ops AS op WHERE {_STEP} AND started_at BETWEEN $since AND $until
+    ORDER BY 1, list_position(['host', 'kernel', 'copy'], lane), lane, thread, start_ns,
+             total_ns DESC, duration_ns, node"""
 
 
 def add_routes(router: APIRouter, pages: Pages) -> None:
@@ -75,19 +81,48 @@ def _list_events(ops: list[_Row], origin_ns: int) -> Iterator[_Row]:
         pid = next(ids)
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": device}}
         for lane, in_lane in groupby(on_device, lambda op: op["lane"]):
-            for number, track in enumerate(_spread(in_lane, origin_ns), 1):
+            tracks = (
+                track
+                for thread, in_thread in groupby(in_lane, lambda op: op["thread"])
+                for track in (_spread if thread is None else _nest)(in_thread, origin_ns)
+            )
+            for number, track in enumerate(tracks, 1):
                 place = {"pid": pid, "tid": next(ids)}
                 name = lane if number == 1 else f"{lane} ({number})"
                 yield {"ph": "M", "name": "thread_name", **place, "args": {"name": name}}
                 yield from (_describe(op, start_ns) | place for start_ns, op in track)
 
 
-def _spread(ops: Iterable[_Row], origin_ns: int) -> list[list[tuple[int, _Row]]]:
+def _nest(ops: Iterable[_Row], origin_ns: int) -> list[_Track]:
+    """One thread's ops in order of start, the longest first. Those that nest share a track.
+
+    Perfetto cannot draw an op that begins inside another and ends after it, so such ops are
+    spread over further tracks.
+    """
+    track: _Track = []
+    others = []
+    open_ends: list[int] = []
+    for op in ops:
+        if op["start_ns"] is None:
+            others.append(op)
+            continue
+        while open_ends and open_ends[-1] <= op["start_ns"]:
+            open_ends.pop()
+        end_ns = op["start_ns"] + op["total_ns"]
+        if open_ends and end_ns > open_ends[-1]:
+            others.append(op)
+        else:
+            open_ends.append(end_ns)
+            track.append((op["start_ns"] - origin_ns, op))
+    return [each for each in (track, *_spread(others, origin_ns)) if each]
+
+
+def _spread(ops: Iterable[_Row], origin_ns: int) -> list[_Track]:
     """Ops in order of start, on the fewest tracks on which none overlap, with relative starts.
 
     Those whose start is unknown come last, and are laid end to end after the others.
     """
-    tracks: list[list[tuple[int, _Row]]] = []
+    tracks: list[_Track] = []
     busy: list[tuple[int, int]] = []
     free: list[int] = []
     latest_ns = 0
@@ -100,7 +135,7 @@ def _spread(ops: Iterable[_Row], origin_ns: int) -> list[list[tuple[int, _Row]]]
             tracks.append([])
         track = heapq.heappop(free)
         tracks[track].append((start_ns, op))
-        end_ns = start_ns + op["duration_ns"]
+        end_ns = start_ns + op["total_ns"]
         heapq.heappush(busy, (end_ns, track))
         latest_ns = max(latest_ns, end_ns)
     return tracks
@@ -115,6 +150,6 @@ def _describe(op: _Row, start_ns: int) -> _Row:
         "name": op["node"] or op["op_type"] or "unnamed",
         "cat": op["lane"],
         "ts": start_ns / 1000,
-        "dur": op["duration_ns"] / 1000,
+        "dur": op["total_ns"] / 1000,
         "args": args,
     }

@@ -232,7 +232,7 @@ class Trace(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., index: _Optional[int] = ..., step_stats: _Optional[_Union[_step_stats_pb2.StepStats, _Mapping]] = ..., ops: _Optional[_Iterable[_Union[Op, _Mapping]]] = ...) -> None: ...
 
 class Op(_message.Message):
-    __slots__ = ("device", "lane", "node", "op_type", "start_nanos", "duration_nanos", "allocated_bytes")
+    __slots__ = ("device", "lane", "node", "op_type", "start_nanos", "duration_nanos", "allocated_bytes", "total_nanos", "thread")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +240,8 @@ class Op(_message.Message):
     START_NANOS_FIELD_NUMBER: _ClassVar[int]
     DURATION_NANOS_FIELD_NUMBER: _ClassVar[int]
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_NANOS_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
     device: str
     lane: Lane
     node: str
@@ -247,7 +249,9 @@ class Op(_message.Message):
     start_nanos: int
     duration_nanos: int
     allocated_bytes: int
-    def __init__(self, device: _Optional[str] = ..., lane: _Optional[_Union[Lane, str]] = ..., node: _Optional[str] = ..., op_type: _Optional[str] = ..., start_nanos: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., allocated_bytes: _Optional[int] = ...) -> None: ...
+    total_nanos: int
+    thread: int
+    def __init__(self, device: _Optional[str] = ..., lane: _Optional[_Union[Lane, str]] = ..., node: _Optional[str] = ..., op_type: _Optional[str] = ..., start_nanos: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., total_nanos: _Optional[int] = ..., thread: _Optional[int] = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("id", "name", "parent", "phase", "step", "started_at_micros", "ended_at_micros", "duration_ms", "memory_before", "memory_after", "memory_delta", "gpu_memory_used", "source", "heap_delta")
