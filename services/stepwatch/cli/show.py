@@ -1,7 +1,7 @@
 """The `show` command."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Typer
@@ -17,10 +17,12 @@ from stepwatch.cli.reports import (
     print_tables,
     querying,
 )
-from stepwatch.terminal import print_table
+from stepwatch.terminal import Figure, print_table
+from stepwatch.units import format_seconds
 
 if TYPE_CHECKING:
-    pass
+    from stepwatch.reports.attempts import Attempt
+    from stepwatch.reports.layout import Table
 
 
 commands = Typer()
@@ -50,10 +52,35 @@ def show(
         print_rows(["section", "row", "field", "value"], list(_cells(as_plain(summary))), style)
     else:
         heading, tables = runs_table([summary.run]), summary_tables(summary)
+        if summary.attempts:
+            tables.insert(0, _attempts_table(summary.attempts))
         print_table(heading.headings, heading.rows)
         print_tables(tables)
         if not tables:
             say("The run has no steps, memory, operations or alerts.")
+
+
+def _attempts_table(attempts: Sequence["Attempt"]) -> "Table":
+    from stepwatch.reports.layout import Table
+
+    rows = tuple(
+        (
+            Figure(attempt.number),
+            attempt.run,
+            f"{attempt.started_at:%Y-%m-%d %H:%M:%S}",
+            Figure(format_seconds((attempt.last_seen_at - attempt.started_at).total_seconds())),
+            "-"
+            if attempt.last_step is None
+            else f"{attempt.first_step:,} to {attempt.last_step:,}",
+            attempt.status,
+            attempt.reason or "-",
+        )
+        for attempt in attempts
+    )
+    count = attempts[-1].number
+    cut = f" (the latest {len(rows):,} of {count:,})" if count > len(rows) else ""
+    headings = ("attempt", "run", "started (UTC)", "length", "steps", "status", "reason")
+    return Table(f"Attempts{cut}", headings, rows)
 
 
 def _cells(sections: dict[str, Any]) -> Iterator[list[Any]]:

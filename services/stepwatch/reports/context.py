@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
+from stepwatch.reports.filters import WHOLE_RUN, Filters
 from stepwatch.reports.runs import Query, Run, fetch
 
 _WORKERS = """
     WITH busy AS (
         SELECT worker, avg(percent) FILTER (device = 'cpu') AS cpu_percent,
                avg(percent) FILTER (device <> 'cpu') AS gpu_percent
-        FROM utilization WHERE job = $job AND run = $run GROUP BY worker
+        FROM utilization WHERE {chosen} GROUP BY worker
     )
     SELECT worker, status, host, command, git_commit, gpu_model, cpu_percent, gpu_percent
-    FROM (FROM workers WHERE job = $job AND run = $run) LEFT JOIN busy USING (worker)
+    FROM (FROM workers WHERE job = $job AND run = $run AND $worker IN ('', worker))
+    LEFT JOIN busy USING (worker)
     WHERE coalesce(host, command, git_commit, gpu_model) IS NOT NULL
-    ORDER BY worker = $first DESC, status IN ('failed', 'lost') DESC, length(worker), worker
+    ORDER BY status IN ('failed', 'lost') DESC, length(worker), worker
     LIMIT $top"""
 
 # A name may be logged for each micro-batch and by each worker. One NaN among them makes the mean.
@@ -41,7 +43,7 @@ class Worker:
     command: str | None
     git_commit: str | None
     gpu_model: str | None
-    # Means over the run. For the CPU, 100 is one core.
+    # Means over the chosen time. For the CPU, 100 is one core.
     cpu_percent: float | None
     gpu_percent: float | None
 
@@ -56,9 +58,17 @@ class Metric:
     value: float
 
 
-def describe_workers(query: Query, run: Run, top: int, first: str = "") -> tuple[Worker, ...]:
-    """Those that reported any of this: `first`, then those that died, then the rest."""
-    return tuple(Worker(**row) for row in fetch(query, _WORKERS, **run.key, top=top, first=first))
+def describe_workers(
+    query: Query, run: Run, top: int, filters: Filters = WHOLE_RUN
+) -> tuple[Worker, ...]:
+    """Those that reported any of this: those that died, then the rest.
+
+    Utilization belongs to no phase and no step, so those two filters do not apply.
+    """
+    used = Filters(micros=filters.micros)
+    sql = _WORKERS.format(chosen=used.condition)
+    rows = fetch(query, sql, **run.key, **used.params, worker=filters.worker, top=top)
+    return tuple(Worker(**row) for row in rows)
 
 
 def latest_metrics(query: Query, run: Run, top: int) -> tuple[tuple[Metric, ...], int]:

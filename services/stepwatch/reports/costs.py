@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from stepwatch.reports.filters import WHOLE_RUN, Filters
 from stepwatch.reports.runs import Query, Run, fetch
 
 # A trace has thousands of rows, so only the latest ones are read.
@@ -12,11 +13,14 @@ MOST_TRACED_STEPS = 50
 _LATEST_TRACED = """
     WITH traced AS MATERIALIZED (
         SELECT phase, worker, step_id, started_at
-        FROM steps WHERE job = $job AND run = $run AND traced
+        FROM steps WHERE {chosen} AND traced
+    ), firsts AS (
+        SELECT phase, worker, min(started_at) AS first_at FROM steps
+        WHERE job = $job AND run = $run AND traced GROUP BY ALL
     )
     SELECT phase, arg_max([step_id, epoch_us(started_at)], started_at, $most) AS latest
-    FROM traced JOIN (SELECT phase, worker, min(started_at) AS first_at, max(started_at) AS last_at
-                      FROM traced GROUP BY ALL) USING (phase, worker)
+    FROM (SELECT *, max(started_at) OVER (PARTITION BY phase, worker) AS last_at FROM traced)
+    JOIN firsts USING (phase, worker)
     WHERE started_at > first_at OR first_at = last_at
     GROUP BY phase ORDER BY phase DESC"""
 
@@ -25,7 +29,7 @@ _OPS = """
         SELECT step_id, lane, CASE WHEN $by_node THEN node END AS node, op_type, duration_ns,
                allocated_bytes
         FROM ops
-        WHERE job = $job AND run = $run AND step_id IN (SELECT unnest($ids::BIGINT[]))
+        WHERE {chosen} AND step_id IN (SELECT unnest($ids::BIGINT[]))
           AND started_at BETWEEN make_timestamptz($since::BIGINT)
                              AND make_timestamptz($until::BIGINT)
     ), totals AS (
@@ -47,7 +51,7 @@ _OPERATIONS = """
     SELECT phase, operation, count(*) AS calls, sum(duration_ms) AS total_ms,
            avg(duration_ms) AS mean_ms, max(duration_ms) AS max_ms,
            max(memory_after) AS max_memory_bytes
-    FROM operations WHERE job = $job AND run = $run
+    FROM operations WHERE {chosen}
     GROUP BY ALL ORDER BY total_ms DESC, operation LIMIT $top"""
 
 
@@ -86,16 +90,22 @@ class OperationCost:
 
 
 def costliest_ops(
-    query: Query, run: Run, top: int = 10, by: Grouping = Grouping.NODE
+    query: Query,
+    run: Run,
+    top: int = 10,
+    by: Grouping = Grouping.NODE,
+    filters: Filters = WHOLE_RUN,
 ) -> tuple[tuple[OpCost, ...], tuple[OpCost, ...]]:
     """The top by time in each phase and lane, and the top by allocated bytes in each phase."""
     by_time: list[OpCost] = []
     by_memory: list[OpCost] = []
-    for traced in fetch(query, _LATEST_TRACED, **run.key, most=MOST_TRACED_STEPS):
+    latest, ops = (sql.format(chosen=filters.condition) for sql in (_LATEST_TRACED, _OPS))
+    params = run.key | filters.params
+    for traced in fetch(query, latest, **params, most=MOST_TRACED_STEPS):
         ids, starts = zip(*traced["latest"], strict=True)
         steps = {"ids": list(ids), "since": min(starts), "until": max(starts)}
         allocating = {}
-        for row in fetch(query, _OPS, **run.key, **steps, by_node=by is Grouping.NODE, top=top):
+        for row in fetch(query, ops, **params, **steps, by_node=by is Grouping.NODE, top=top):
             time_rank, memory_rank = row.pop("time_rank"), row.pop("memory_rank")
             cost = OpCost(traced["phase"], **row)
             if time_rank <= top:
@@ -106,5 +116,9 @@ def costliest_ops(
     return tuple(by_time), tuple(by_memory)
 
 
-def costliest_operations(query: Query, run: Run, top: int = 10) -> tuple[OperationCost, ...]:
-    return tuple(OperationCost(**row) for row in fetch(query, _OPERATIONS, **run.key, top=top))
+def costliest_operations(
+    query: Query, run: Run, top: int = 10, filters: Filters = WHOLE_RUN
+) -> tuple[OperationCost, ...]:
+    sql = _OPERATIONS.format(chosen=filters.condition)
+    rows = fetch(query, sql, **run.key, **filters.params, top=top)
+    return tuple(OperationCost(**row) for row in rows)

@@ -8,7 +8,8 @@ from stepwatch.reports.runs import Query, Run, fetch
 # Those that an alert names, or else the largest, as of an imported snapshot.
 _SITES = """
     WITH own AS (
-        FROM memory_sites WHERE job = $job AND run = $run AND kind <> 'unexplained'
+        FROM memory_sites
+        WHERE job = $job AND run = $run AND $worker IN ('', worker) AND kind <> 'unexplained'
     ), blamed AS (
         SELECT own.* FROM own JOIN alerts USING (job, run, worker)
         WHERE (file, line) = (cause_file, cause_line) AND line IS NOT NULL OR holder = cause_holder
@@ -40,5 +41,6 @@ class MemorySite:
     is_blamed: bool
 
 
-def find_sites(query: Query, run: Run, top: int) -> tuple[MemorySite, ...]:
-    return tuple(MemorySite(**row) for row in fetch(query, _SITES, **run.key, top=top))
+def find_sites(query: Query, run: Run, top: int, worker: str = "") -> tuple[MemorySite, ...]:
+    rows = fetch(query, _SITES, **run.key, worker=worker, top=top)
+    return tuple(MemorySite(**row) for row in rows)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from stepwatch.reports.attempts import Attempt, find_attempts
 from stepwatch.reports.context import Metric, Worker, describe_workers, latest_metrics
 from stepwatch.reports.costs import (
     Grouping,
@@ -53,6 +54,8 @@ class Summary:
     # The loss first. There are `metric_count` in all.
     metrics: tuple[Metric, ...]
     metric_count: int
+    # Empty unless the run was started more than once.
+    attempts: tuple[Attempt, ...]
 
 
 def summarize(
@@ -79,4 +82,5 @@ def summarize(
         workers=describe_workers(query, run, top),
         metrics=metrics,
         metric_count=metric_count,
+        attempts=find_attempts(query, run, top),
     )
