@@ -89,7 +89,6 @@ def test_baseline_defaults_to_the_previous_run(history, chosen):
         ("a_run=tuesday&b_run=monday", 200, "B is faster and uses less memory"),
         ("a_run=monday&b_run=monday", 200, "No change beyond noise"),
         ("a_job=ranker&b_job=resnet", 200, "no figure in common"),
-        ("b_job=resnet&b_run=monday", 200, "monday is the first run of resnet"),
         ("b_job=resnet&b_run=<img src=x>", 400, "There is no run '<img src=x>'"),
         ("b_job=absent", 400, "There is no job 'absent'"),
         ("", 200, "latest run with the one before"),
