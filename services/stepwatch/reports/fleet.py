@@ -8,7 +8,7 @@ from typing import Any
 from stepwatch.reports.run_filter import RunFilter
 from stepwatch.reports.runs import Query, fetch
 
-MOST_GROUPS = 50
+_MOST_GROUPS = 50
 _MOST_TAG_KEYS = 200
 _WINDOW_SECONDS = 300
 # A step is reported when it ends, and then takes a moment to arrive.
@@ -22,7 +22,7 @@ _RANKED = """
                min(limit_at) FILTER (state = 'firing') AS limit_at,
                arg_min(allocator, (state <> 'firing', limit_at)) AS allocator
         FROM alerts WHERE state <> 'resolved' GROUP BY ALL
-    ), ranked AS (
+    ), ranked AS MATERIALIZED (
         SELECT job, run, status, started_at, last_seen_at, workers, tags, open.* EXCLUDE (job, run),
                CASE WHEN is_firing AND status = 'running' THEN 1
                     WHEN status IN ('failed', 'lost') AND last_seen_at > $now - INTERVAL 1 DAY
@@ -33,19 +33,24 @@ _RANKED = """
                CASE WHEN rank <= 3 THEN 'trouble' END AS trouble
         FROM runs LEFT JOIN open USING (job, run) WHERE {condition}
     )"""
-_COUNTS = """
-    SELECT shown, count(*) AS runs FROM (SELECT unnest(['', status, trouble]) AS shown FROM ranked)
-    GROUP BY ALL"""
-_GROUPS = f"""
-    SELECT tags[$key::VARCHAR] AS value, count(*) AS runs,
-           count(*) FILTER (status = 'running') AS running, count(trouble) AS in_trouble,
-           count(*) OVER () AS total
-    FROM ranked GROUP BY value
-    ORDER BY in_trouble DESC, running DESC, runs DESC, value LIMIT {MOST_GROUPS}"""
-_PAGE = """
-    FROM ranked WHERE $show IN ('', status, trouble)
-    ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END, started_at DESC, job, run
-    LIMIT $size OFFSET $skip"""
+# One statement, since most of its cost is in `runs`. A page past the end is the last one.
+_LISTING = f""", shown AS (
+        SELECT *, count(*) OVER () AS total, row_number() OVER (
+            ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END, started_at DESC, job, run
+        ) - 1 AS place
+        FROM ranked WHERE $show IN ('', status, trouble)
+    ), groups AS (
+        SELECT tags[$key::VARCHAR] AS value, count(*) AS runs,
+               count(*) FILTER (status = 'running') AS running, count(trouble) AS in_trouble
+        FROM ranked WHERE $key <> '' GROUP BY value
+    )
+    SELECT (SELECT histogram(name)
+            FROM (SELECT unnest(['', status, trouble]) AS name FROM ranked)) AS counts,
+           (SELECT list(shown ORDER BY place) FROM shown
+            WHERE place // $size = least($page - 1, (total - 1) // $size)) AS runs,
+           (SELECT list(groups ORDER BY in_trouble DESC, running DESC, runs DESC, value)
+                   [:{_MOST_GROUPS}] FROM groups) AS groups,
+           (SELECT count(*) FROM groups) AS group_count"""
 _TAG_KEYS = f"""
     SELECT key FROM (SELECT unnest(map_keys(tags)) AS key FROM internal.workers)
     GROUP BY key ORDER BY count(*) DESC, key LIMIT {_MOST_TAG_KEYS}"""
@@ -91,31 +96,24 @@ class RecentPace:
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """The runs that pass a filter."""
+class Listing:
+    counts: dict[str, int]
+    """By status, with "trouble" for those in trouble and "" for all. No count is zero."""
+    runs: list[dict[str, Any]]
+    groups: list[Group]
+    """Those with the most trouble, of `group_count`."""
+    group_count: int
 
-    query: Query
-    chosen: RunFilter
-    now: datetime
 
-    def count(self) -> dict[str, int]:
-        """By status, with "trouble" for those in trouble and "" for all. No count is zero."""
-        return {row["shown"]: row["runs"] for row in self._fetch(_COUNTS)}
-
-    def group(self, key: str) -> tuple[list[Group], int]:
-        """The groups with the most trouble, by this tag's value, and how many there are in all."""
-        rows = self._fetch(_GROUPS, key=key)
-        total = max((row.pop("total") for row in rows), default=0)
-        return [Group(**row) for row in rows], total
-
-    def list_page(self, show: str, page: int, size: int) -> list[dict[str, Any]]:
-        """`show` is one of the keys of `count`."""
-        return self._fetch(_PAGE, show=show, size=size, skip=(page - 1) * size)
-
-    def _fetch(self, sql: str, **params: Any) -> list[dict[str, Any]]:
-        condition, texts = self.chosen.to_sql()
-        ranked = _RANKED.format(condition=condition)
-        return fetch(self.query, ranked + sql, now=self.now, **texts, **params)
+def list_fleet(
+    query: Query, chosen: RunFilter, now: datetime, *, group: str, show: str, page: int, size: int
+) -> Listing:
+    """`group` is a tag's key, or empty. The page has only the runs counted under `show`."""
+    condition, texts = chosen.to_sql()
+    sql = _RANKED.format(condition=condition) + _LISTING
+    [row] = fetch(query, sql, now=now, key=group, show=show, page=page, size=size, **texts)
+    groups = [Group(**found) for found in row["groups"] or []]
+    return Listing(row["counts"] or {}, row["runs"] or [], groups, row["group_count"])
 
 
 def list_tag_keys(query: Query) -> list[str]:

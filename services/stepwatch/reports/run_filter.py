@@ -48,7 +48,8 @@ class RunFilter:
                 return f"contains(lower({everything}), lower({bind(text)}))"
             # Sweeps name their runs so, and there too `lr=0.1` must not find `lr=0.15`.
             whole = rf"'(^|[^\pL\pN])' || regexp_escape({bind(text)}) || '($|[^\pL\pN.])'"
-            return f"({is_tag(text)} OR {is_tag(term[0])} OR regexp_matches({_NAME}, {whole}, 'i'))"
+            as_tag = " OR ".join(map(is_tag, {text, term[0]}))
+            return f"({as_tag} OR regexp_matches({_NAME}, {whole}, 'i'))"
 
         terms = list(_TERM.finditer(self.search))
         if len(terms) + len(self.tags) + len(self.without) > _MOST_CONDITIONS:
@@ -63,6 +64,7 @@ class RunFilter:
         if terms:
             found = " AND ".join(map(match, terms))
             # A tag that was pasted as it is may have spaces.
-            pasted = f" OR {is_tag(self.search.strip())}" if "=" in self.search else ""
-            conditions.append(f"({found}{pasted})")
+            if len(terms) > 1 and "=" in self.search:
+                found += f" OR {is_tag(self.search.strip())}"
+            conditions.append(f"({found})")
         return " AND ".join(conditions) or "true", params

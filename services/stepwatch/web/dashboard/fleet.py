@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
-from urllib.parse import urlencode
 
 from fastapi import APIRouter, Query, Request, Response
 
 from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
-from stepwatch.reports.fleet import OF_RUNS, Fleet, find_recent_paces, list_tag_keys
+from stepwatch.reports.fleet import OF_RUNS, find_recent_paces, list_fleet, list_tag_keys
 from stepwatch.reports.run_filter import RunFilter
 from stepwatch.web.dashboard.pages import Pages, clamp_page
 
@@ -82,12 +81,6 @@ def choose_sparkline(lines: Sequence[Sparkline], alerted: str | None) -> Sparkli
     return max(lines, key=rank, default=None)
 
 
-def _link_with_lists(page: str, /, **params: object) -> str:
-    """As `link`, but a list becomes a repeated parameter."""
-    query = urlencode({name: value for name, value in params.items() if value != ""}, doseq=True)
-    return f"./{page}?{query}" if query else f"./{page}"
-
-
 def _add_figures(pages: Pages, runs: list[dict[str, Any]], now: datetime) -> None:
     names = {"jobs": [row["job"] for row in runs], "runs": [row["run"] for row in runs]}
     paces = find_recent_paces(pages.query, **names)
@@ -118,25 +111,22 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:
         now, chosen = datetime.now(UTC), RunFilter(q, tag, without, host)
-        found = Fleet(pages.query, chosen, now)
-        counts = found.count()
-        if not counts and chosen == RunFilter():
+        found = list_fleet(
+            pages.query, chosen, now, group=group, show=show, page=page, size=PAGE_RUNS
+        )
+        if not found.counts and chosen == RunFilter():
             return pages.render("welcome.html", url=str(request.base_url).rstrip("/"))
-        page = clamp_page(page, PAGE_RUNS, counts.get(show, 0))
-        runs = found.list_page(show, page, PAGE_RUNS)
-        _add_figures(pages, runs, now)
-        groups, group_count = found.group(group) if group else ([], 0)
+        _add_figures(pages, found.runs, now)
         state = {"q": q, "tag": tag, "without": without, "host": host, "group": group, "show": show}
         return pages.render(
             "fleet.html",
-            link=_link_with_lists,
             state=state,
-            runs=runs,
-            counts=counts,
-            groups=groups,
-            group_count=group_count,
+            runs=found.runs,
+            counts=found.counts,
+            groups=found.groups,
+            group_count=found.group_count,
             tag_keys=list_tag_keys(pages.query),
-            page=page,
+            page=clamp_page(page, PAGE_RUNS, found.counts.get(show, 0)),
             size=PAGE_RUNS,
             now=now,
         )
