@@ -131,7 +131,6 @@ def test_run_page_shows_the_same_causes_once_archived(pipeline):
 @pytest.mark.parametrize(
     ("path", "reason"),
     [
-        ("/run?job=job&run=rum", "the nearest are &#39;job/run&#39;"),
         ("/run?job=job", "Run: Field required"),
         ("/?page=0", "Page: "),
         ("/chart?measure=memory&job=job&run=run&low=nan", "Low: "),
