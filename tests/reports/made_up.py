@@ -68,3 +68,10 @@ def send(pipeline, query, run, steps=(), ops=(), operations=(), worker="0", job=
         envelopes.append(sealer.seal(origin, TOPIC_OPERATIONS, Payload(operations=operations)))
     pipeline.send(*envelopes)
     return find_run(query, run, job)
+
+
+def send_workers(pipeline, query, run, steps, job="job"):
+    """`steps` has each worker's, by its name."""
+    sealer = pipeline.sealer
+    pipeline.send(*(seal_steps(sealer, own, Origin(job, run, name)) for name, own in steps.items()))
+    return find_run(query, run, job)

@@ -70,6 +70,14 @@ def test_exit_status_follows_the_thresholds(command):
     assert "the nearest are 'job/base'" in unknown.err
 
 
+def test_compare_leads_with_the_headline(command):
+    headline = "B is slower; op {} takes 100% longer"
+    printed = command("compare", "base", MARKUP).out.splitlines()[3]
+    assert printed == headline.format("=[bold]a/b\\x1b[2J") + "."
+    answer = json.loads(command("compare", "base", MARKUP, "--format=json").out)
+    assert answer["headline"] == headline.format(MARKUP)
+
+
 def test_show_prints_the_context_and_the_latest_loss(command, pipeline):
     steps = looped([40] * 50, 10)
     for worker, losses in (("0", (1, 2)), ("1", (3, 6))):

@@ -196,7 +196,7 @@ def test_long_runs_peaks_come_out_the_same_from_their_rollups(pipeline, monkeypa
     asked = []
     runs = [find_run(query, name) for name in "ab"]
     from_steps = compare_runs(query, *runs).section("memory")
-    monkeypatch.setattr("stepwatch.reports.memory.MOST_SORTED_ROWS", 10)
+    monkeypatch.setattr("stepwatch.reports.latency.MOST_SORTED_ROWS", 10)
     asked.clear()
     assert compare_runs(query, *runs).section("memory") == from_steps
     assert not any("step_memory" in sql for sql in asked)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
@@ -19,9 +19,6 @@ from stepwatch.cli.reports import (
     querying,
 )
 from stepwatch.terminal import printable
-
-if TYPE_CHECKING:
-    pass
 
 
 def _percent(text: str | float) -> float:
@@ -67,6 +64,7 @@ def compare(
     """Show what changed from run A to run B, and which ops account for it."""
     from stepwatch.reports.comparison import compare_runs
     from stepwatch.reports.costs import Grouping
+    from stepwatch.reports.headline import write_headline
     from stepwatch.reports.layout import comparison_tables
     from stepwatch.reports.noise import Change
     from stepwatch.reports.runs import find_run
@@ -78,13 +76,14 @@ def compare(
     thresholds = Thresholds(max_slowdown, max_p95_slowdown, max_memory_growth)
     checks = check_thresholds(comparison, thresholds)
     failed = any(check.fails for check in checks)
+    headline = write_headline(comparison).text
     if style is Format.JSON:
         gate = {"checks": list(map(as_plain, checks)), "passed": not failed if checks else None}
-        print(json.dumps(as_plain(comparison) | gate))
+        print(json.dumps({"headline": headline} | as_plain(comparison) | gate))
     elif style is Format.CSV:
         print_records(Change, comparison.changes, style)
     else:
-        print(f"A: {printable(old.name)}\nB: {printable(new.name)}")
+        print(f"A: {printable(old.name)}\nB: {printable(new.name)}\n\n{printable(headline)}.")
         print_tables(comparison_tables(comparison, top))
         print(flush=True)
     for note in comparison.notes:

@@ -24,8 +24,18 @@ from stepwatch.reports.noise import Change, Verdict, compare_estimates, level_no
 from stepwatch.reports.pace import Pace, estimate_paces
 from stepwatch.reports.pace_changes import TIME_A_STEP, PaceChanges, compare_paces
 from stepwatch.reports.runs import Query, Run, side_by_side
+from stepwatch.reports.workers import compare_workers, read_worker_blocks
 
-SECTIONS = ("pace", "throughput", "latency", "memory", "op_time", "op_memory", "operation")
+SECTIONS = (
+    "pace",
+    "throughput",
+    "latency",
+    "worker",
+    "memory",
+    "op_time",
+    "op_memory",
+    "operation",
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Comparison:
     b: Run
     # How many steps of A and of B have a duration.
     timed_steps: tuple[int, int]
-    # In the order of `SECTIONS`. Ops whose change is within noise are left out.
+    # In the order of `SECTIONS`. Workers and ops whose change is within noise are left out.
     changes: tuple[Change, ...]
     # Sentences on what was not compared, and on what makes the runs unlike.
     notes: tuple[str, ...]
@@ -59,7 +69,11 @@ def compare_runs(
     """`drift_percent` is how far the times of two runs of the same code differ on this machine."""
     drift = drift_percent / 100
     counts_a, counts_b = side_by_side(lambda: count_steps(query, a), lambda: count_steps(query, b))
-    operate = has_operations(query, a, b)
+    kinds = {
+        phase: traced
+        for phase in sorted(counts_a.keys() & counts_b.keys(), reverse=True)
+        if (traced := shared_kind(counts_a[phase], counts_b[phase])) is not None
+    }
 
     @cache
     def steady(phase: str, traced: bool) -> tuple[SteadySteps, SteadySteps]:
@@ -71,10 +85,8 @@ def compare_runs(
     def compare_steps() -> tuple[list[Change], list[str]]:
         changes: list[Change] = []
         notes = []
-        for phase in sorted(counts_a.keys() & counts_b.keys(), reverse=True):
-            traced = shared_kind(counts_a[phase], counts_b[phase])
-            if traced is None:
-                continue
+        operate = has_operations(query, a, b)
+        for phase, traced in kinds.items():
             changes += _compare_latency(*steady(phase, traced), traced, drift)
             if operate:
                 changes += compare_step_operations(query, *steady(phase, traced), drift, top)
@@ -83,17 +95,26 @@ def compare_runs(
                 changes += ops
                 if not ops:
                     notes.append(f"{phase}: no traced op changed by more than its noise.")
-        return changes, notes
+        return changes + (compare_calls(query, a, b, drift) if operate else []), notes
 
-    ((changes, step_notes), calls), ((peaks, peak_notes), (paces_a, paces_b)) = side_by_side(
-        lambda: (compare_steps(), compare_calls(query, a, b, drift) if operate else []),
-        lambda: (
-            compare_peaks(query, a, b, counts_a, counts_b),
-            side_by_side(lambda: estimate_paces(query, a), lambda: estimate_paces(query, b)),
+    def compare_each_worker() -> Iterator[Change]:
+        for phase, traced in kinds.items() if min(a.workers, b.workers) > 1 else ():
+            old = read_worker_blocks(query, a, phase, traced, counts_a[phase][traced])
+            new = read_worker_blocks(query, b, phase, traced, counts_b[phase][traced])
+            yield from compare_workers(old, new, phase, drift, top)
+
+    ((changes, step_notes), workers), ((peaks, peak_notes), (paces_a, paces_b)) = side_by_side(
+        lambda: side_by_side(compare_steps, lambda: list(compare_each_worker())),
+        lambda: side_by_side(
+            lambda: compare_peaks(query, a, b, counts_a, counts_b),
+            lambda: side_by_side(
+                lambda: estimate_paces(query, a, counts_a.keys()),
+                lambda: estimate_paces(query, b, counts_b.keys()),
+            ),
         ),
     )
     paces = compare_paces(paces_a, paces_b, drift)
-    changes += [*peaks, *calls, *paces.changes]
+    changes += [*workers, *peaks, *paces.changes]
     notes = [*_unlike_runs(a, b), *_unlike_steps(counts_a, counts_b), *paces.notes]
     if "train" in counts_a.keys() & counts_b.keys() & (paces_a.keys() ^ paces_b.keys()):
         side = "A" if "train" in paces_a else "B"

@@ -27,6 +27,7 @@ _CHANGES = {
     "pace": ("Where the time goes, after warm-up and without pauses", "figure", "detail"),
     "throughput": ("Throughput, of all workers", "of", "counted"),
     "latency": ("Step time, after warm-up", "figure", "steps"),
+    "worker": ("Workers whose own time a step changed", "worker", "compared"),
     "memory": ("Peak memory", "allocator", "steps"),
     "op_time": ("Ops whose time per traced step changed", "op", "type"),
     "op_memory": ("Ops whose allocations per traced step changed", "op", "type"),

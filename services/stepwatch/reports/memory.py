@@ -4,15 +4,13 @@ Every point is the highest peak of its steps on any worker, so thinning loses no
 """
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import groupby
 
-from stepwatch.reports.latency import Counts, shared_kind
+from stepwatch.reports.latency import MOST_SORTED_ROWS, Counts, is_rolled_up, shared_kind
 from stepwatch.reports.noise import BLOCKS, Change, Estimate, compare_estimates, peak_noise
 from stepwatch.reports.runs import Query, Run, fetch, side_by_side
 
-MOST_SORTED_ROWS = 20_000
-_LONG = timedelta(minutes=2 * BLOCKS)
 _SLOTS_PER_POINT = 20
 # What the operating system and malloc give a process differs between launches of the same code.
 _PROCESS_ALLOCATORS = ("host", "heap", "children")
@@ -164,8 +162,7 @@ def compare_peaks(
 def _peaks(query: Query, run: Run, counts: Counts) -> dict[tuple[str, str], dict[bool, _Peak]]:
     found: dict[tuple[str, str], dict[bool, _Peak]] = {}
     steps = sum(sum(kinds.values()) for kinds in counts.values())
-    is_long = steps > MOST_SORTED_ROWS and run.last_seen_at - run.started_at > _LONG
-    if is_long and not any(True in kinds for kinds in counts.values()):
+    if is_rolled_up(run, steps) and not any(True in kinds for kinds in counts.values()):
         rows = fetch(query, _ROLLED_UP_PEAKS, **run.key, points=BLOCKS)
     else:
         slot_us = _slot_us(query, run, BLOCKS)

@@ -10,7 +10,7 @@ from typing import Self
 
 BLOCKS = 10
 FEWEST_BLOCKS = 5
-_FALSE_ALARM_RATE = 0.01
+FALSE_ALARM_RATE = 0.01
 # Each launch orders its ops anew, so a small tensor more or fewer is alive at every step's peak.
 _REORDERING_BYTES = 1 << 20
 _UNITS = {"memory": "bytes", "op_memory": "bytes", "throughput": "per_second"}
@@ -46,10 +46,10 @@ class Estimate:
 class Change:
     """One figure in both runs. `a`, `b`, `change` and `noise` are in `unit`."""
 
-    # pace, throughput, latency, memory, op_time, op_memory or operation.
+    # pace, throughput, latency, worker, memory, op_time, op_memory or operation.
     section: str
     phase: str | None
-    # The component of a step, the amount, the statistic, the allocator, the op or the operation.
+    # The component of a step, the amount, the statistic, the worker, allocator, op or operation.
     name: str
     # Which steps were compared, the op's type, or what an operation's time is counted over.
     detail: str | None
@@ -128,7 +128,7 @@ def level_noise(
     chance = 0.0
     if total > 0:
         freedom = 1 / sum((error / total) ** 2 / degrees for error, degrees in errors)
-        chance = t_quantile(_FALSE_ALARM_RATE / 2 / tests, freedom) * math.sqrt(total)
+        chance = t_quantile(FALSE_ALARM_RATE / 2 / tests, freedom) * math.sqrt(total)
     return math.hypot(chance, drift * a.value)
 
 

@@ -4,7 +4,7 @@ A training step is counted with the gap before it. An inference step is counted 
 time between a service's requests is idle.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,6 +21,7 @@ AMOUNTS = ("tokens", "samples")
 
 MOST_SINGLE_STEPS = 20_000
 _SLOTS = 100
+_PHASE_NAMES = ("train", "infer")
 
 _Row = dict[str, Any]
 
@@ -122,23 +123,26 @@ class PaceEstimates:
     pauses: Pauses
 
 
-def estimate_paces(query: Query, run: Run) -> dict[str, PaceEstimates]:
-    """By phase, for the phases whose gaps are known."""
+def estimate_paces(
+    query: Query, run: Run, phases: Collection[str] = _PHASE_NAMES
+) -> dict[str, PaceEstimates]:
+    """By phase, for those of `phases` whose gaps are known."""
     found = {}
-    for phase in _read_phases(query, run):
+    for phase in _read_phases(query, run, phases):
         # Where most steps have no gap, they overlap, and their lengths do not give their rate.
         if 2 * phase["gaps"] >= phase["steps"] and (timings := _read_timings(query, run, phase)):
             found[phase["phase"]] = _estimate(timings, phase, _read_amounts(query, run, phase))
     return found
 
 
-def _read_phases(query: Query, run: Run) -> list[_Row]:
+def _read_phases(query: Query, run: Run, phases: Collection[str]) -> list[_Row]:
     """A long phase is counted from its rollups, which is quicker and a little behind."""
     rolled_up = fetch(query, _PHASES.format(spans=_ROLLED_UP_SPANS), **run.key)
     long = {row["phase"]: [row] for row in rolled_up if row["steps"] > MOST_SINGLE_STEPS}
     return [
         row
-        for name in ("train", "infer")
+        for name in _PHASE_NAMES
+        if name in phases
         for row in long.get(name)
         or fetch(query, _PHASES.format(spans=_SPANS), **run.key, phase=name)
     ]

@@ -6,34 +6,36 @@ from fastapi import APIRouter, Response
 
 from stepwatch.errors import BadInputError
 from stepwatch.reports.comparison import Comparison, compare_runs
-from stepwatch.reports.noise import Change, Verdict
-from stepwatch.reports.runs import Run, find_run
+from stepwatch.reports.headline import write_headline
+from stepwatch.reports.runs import Run, find_run, side_by_side
 from stepwatch.web.dashboard.pages import Pages
 
 _MOST_SUGGESTED = 100
 _MOST_OPERATIONS = 20
-_NOTABLE_PAUSE_PERCENT = 5
+_MOST_JOBS_NAMED = 8
 
+# These read the workers, since `runs` also works out each run's status, which takes far longer.
+_JOB_NAMES = f"""
+    SELECT job FROM internal.workers
+    GROUP BY job ORDER BY max(started_at) DESC, job LIMIT {_MOST_SUGGESTED}"""
 _JOBS = f"""
     SELECT job, count(*) AS runs, max(started_at) AS started_at,
            arg_max(run, (started_at, run)) AS latest
-    FROM runs GROUP BY job ORDER BY started_at DESC, job LIMIT {_MOST_SUGGESTED}"""
+    FROM (SELECT job, run, min(started_at) AS started_at FROM internal.workers GROUP BY ALL)
+    GROUP BY job ORDER BY started_at DESC, job LIMIT {_MOST_SUGGESTED}"""
+_NAMED = f"""
+    SELECT job FROM internal.workers WHERE $name IN (run, job || '/' || run)
+    GROUP BY job, run ORDER BY job = $likely DESC, job LIMIT {_MOST_JOBS_NAMED + 1}"""
+_LATEST = """
+    SELECT run FROM internal.workers WHERE job = $job
+    GROUP BY run ORDER BY min(started_at) DESC, run DESC LIMIT 1"""
+_PREVIOUS = """
+    SELECT run FROM internal.workers WHERE job = $job
+    GROUP BY run HAVING (min(started_at), run) < ($started_at, $run)
+    ORDER BY min(started_at) DESC, run DESC LIMIT 1"""
 _RUNS = f"""
     SELECT run, status, started_at FROM runs WHERE job = $job
     ORDER BY started_at DESC, run DESC LIMIT {_MOST_SUGGESTED}"""
-_PREVIOUS = """
-    SELECT run FROM runs WHERE job = $job AND (started_at, run) < ($started_at, $run)
-    ORDER BY started_at DESC, run DESC LIMIT 1"""
-
-# For a section: what B does if it is worse, or better, and what has changed if it is both.
-_SPEED_WORDS = ("is slower", "is faster", "step time")
-_WORDS = {
-    "pace": _SPEED_WORDS,
-    "latency": _SPEED_WORDS,
-    "throughput": ("has lower throughput", "has higher throughput", "throughput"),
-    "operation": ("has slower operations", "has faster operations", "time"),
-    "memory": ("uses more memory", "uses less memory", "memory"),
-}
 
 
 @dataclass
@@ -46,89 +48,73 @@ class Picker:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Headline:
-    text: str
-    tone: str
-    # The figures that it rests on.
-    changes: list[Change]
-
-
 def add_routes(router: APIRouter, pages: Pages) -> None:
     @router.get("/compare")
     def compare(a_job: str = "", a_run: str = "", b_job: str = "", b_run: str = "") -> Response:
         """Without a run, B is its job's latest, and A is the one before B."""
         a, b = Picker(a_job or b_job, a_run), Picker(b_job or a_job, b_run)
-        recent = {job: pages.rows(_RUNS, job=job) for job in {a.job, b.job} if job}
-        if not b.name and recent.get(b.job):
-            b.name = recent[b.job][0]["run"]
-        _resolve(pages, b, recent_runs=len(recent.get(b.job, ())))
-        if not a.name and b.run:
-            a.job = a.job or b.job
-            earlier = (
-                pages.rows(_PREVIOUS, **b.run.key, started_at=b.run.started_at)
-                if a.job == b.job
-                else recent[a.job]
-            )
-            a.name = earlier[0]["run"] if earlier else ""
-        _resolve(pages, a, recent_runs=len(recent.get(a.job, ())))
-        comparison = compare_runs(pages.query, a.run, b.run) if a.run and b.run else None
+        _choose_runs(pages, a, b)
+
+        def compare_chosen() -> Comparison | None:
+            return compare_runs(pages.query, a.run, b.run) if a.run and b.run else None
+
+        def read_choices() -> dict[str, object]:
+            recent = {job: pages.rows(_RUNS, job=job) for job in {a.job, b.job} if job}
+            return {"recent": recent, "jobs": pages.rows(_JOB_NAMES if a.run and b.run else _JOBS)}
+
+        comparison, choices = side_by_side(compare_chosen, read_choices)
         return pages.render(
             "compare.html",
             400 if a.error or b.error else 200,
             a=a,
             b=b,
-            jobs=pages.rows(_JOBS),
-            recent=recent,
+            is_first=bool(b.run and not a.name and not a.error),
             comparison=comparison,
-            headline=_sum_up(comparison) if comparison else None,
+            headline=write_headline(comparison) if comparison else None,
             most_operations=_MOST_OPERATIONS,
+            **choices,
         )
 
 
-def _resolve(pages: Pages, picker: Picker, recent_runs: int) -> None:
-    if picker.name:
-        try:
+def _choose_runs(pages: Pages, a: Picker, b: Picker) -> None:
+    if a.name and not (b.job or b.name):
+        _resolve(pages, a)
+        b.job = a.job
+        _resolve(pages, b)
+    elif a.name and a.job:
+        side_by_side(lambda: _resolve(pages, a), lambda: _resolve(pages, b))
+    else:
+        _resolve(pages, b)
+        if b.run and not a.name and a.job in ("", b.job):
+            a.job = b.job
+            if not (earlier := pages.rows(_PREVIOUS, **b.run.key, started_at=b.run.started_at)):
+                return
+            a.name = earlier[0]["run"]
+        if a.name or a.job != b.job:
+            _resolve(pages, a, likely_job=b.job)
+
+
+def _resolve(pages: Pages, picker: Picker, likely_job: str = "") -> None:
+    """Finds the run, or says why not. A job alone means its latest run."""
+    try:
+        if picker.job and not picker.name:
+            if not (latest := pages.rows(_LATEST, job=picker.job)):
+                raise BadInputError(f"there is no job {picker.job!r}")
+            picker.name = latest[0]["run"]
+        elif picker.name and not picker.job:
+            picker.job = _find_job(pages, picker.name, likely_job)
+        if picker.name:
             picker.run = find_run(pages.query, picker.name, picker.job or None)
-        except BadInputError as error:
-            picker.error = str(error)
-        else:
             picker.job, picker.name = picker.run.job, picker.run.run
-    elif picker.job and not recent_runs:
-        picker.error = f"there is no job {picker.job!r}"
+    except BadInputError as error:
+        picker.error = str(error)
 
 
-def _sum_up(comparison: Comparison) -> Headline:
-    # A service without steps has only its operations to go by.
-    timing = _timing(comparison) or comparison.section("operation")
-    both = [c for c in (*timing, *comparison.section("memory")) if None not in (c.a, c.b)]
-    moved = [c for c in both if c.is_worse or c.is_better]
-    if not both:
-        return Headline("These runs have no figure in common", "warn", [])
-    if not moved:
-        unjudged = [c for c in both if c.verdict is Verdict.UNJUDGED]
-        if len(unjudged) == len(both):
-            return Headline("Too few steps to tell a change from noise", "warn", both[:4])
-        scope = ", where there are enough steps to tell" if unjudged else ""
-        if any(pace.pause_percent >= _NOTABLE_PAUSE_PERCENT for pace in comparison.pace_b):
-            scope += ", pauses aside"
-        return Headline(f"No change beyond noise{scope}", "" if scope else "good", both[:4])
-    phrases = []
-    for words in dict.fromkeys(_WORDS.values()):
-        worse, better, noun = words
-        directions = {c.is_worse for c in moved if _WORDS[c.section] == words}
-        if len(directions) > 1:
-            phrases.append(f"has mixed changes in {noun}")
-        elif directions:
-            phrases.append(worse if directions.pop() else better)
-    tone = "bad" if any(c.is_worse for c in moved) else "good"
-    rates = [c for c in comparison.section("throughput") if c not in moved]
-    return Headline(f"B {' and '.join(phrases)}", tone, [*moved[:6], *rates])
-
-
-def _timing(comparison: Comparison) -> list[Change]:
-    """The figures for speed. Without a time a step, the mean and p95 count too."""
-    phases = {c.phase for c in comparison.speed if c.section == "latency"}
-    phases -= {c.phase for c in comparison.section("pace")}
-    others = [c for c in comparison.section("latency") if c.phase in phases]
-    return list(dict.fromkeys([*comparison.speed, *others]))
+def _find_job(pages: Pages, name: str, likely: str) -> str:
+    """The job that has a run of this name, or nothing if none has."""
+    jobs: list[str] = [row["job"] for row in pages.rows(_NAMED, name=name, likely=likely)]
+    if len(jobs) > 1 and likely not in jobs:
+        named = ", ".join(map(repr, jobs[:_MOST_JOBS_NAMED]))
+        more = ", and more" if len(jobs) > _MOST_JOBS_NAMED else ""
+        raise BadInputError(f"several jobs have a run {name!r}, so fill in the job: {named}{more}")
+    return jobs[0] if jobs else ""
