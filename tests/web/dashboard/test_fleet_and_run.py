@@ -11,7 +11,8 @@ from stepwatch.rollups.refresh import refresh_rollups
 from stepwatch.rollups.run_summaries import MOST_POINTS
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.web.api.status import Ingest
-from stepwatch.web.dashboard import charts, fleet
+from stepwatch.web.dashboard import fleet
+from stepwatch.web.dashboard.lines import MOST_LINES, SLOTS
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
 from stepwatch.wire.envelope import Origin
@@ -90,8 +91,8 @@ def test_thinning_hides_no_spike_of_any_worker_and_zooming_shows_every_step(pipe
     )
     query = {"measure": "memory", "allocator": "host", "axis": "step", **RUN}
     lines = {line["worker"]: line for line in read(pipeline, "/chart", **query)["lines"]}
-    assert len(lines) == charts.MOST_LINES + 1
-    assert len(lines["0"]["x"]) <= 2 * (charts.SLOTS + 1)
+    assert len(lines) == MOST_LINES + 1
+    assert len(lines["0"]["x"]) <= 2 * (SLOTS + 1)
     for worker, point in (("0", (1234, 5 * MIB)), ("0", (1500, 1)), (None, (777, 7 * MIB))):
         assert point in zip(lines[worker]["x"], lines[worker]["y"], strict=True)
     [line] = read(pipeline, "/chart", **query, worker="9", low=700, high=799)["lines"]

@@ -9,11 +9,18 @@ const UNITS = {
   cpu: [[1, "%"]],
   gpu: [[1, "%"]],
 };
+const VIEW = ["phase", "allocator", "axis", "metric", "worker"];
+const TIMEOUT_MS = 60_000;
 const charts = [...document.querySelectorAll(".chart")];
-const byTime = charts[0].dataset.axis === "time";
-let latestRequest = 0;
-// The worker whose memory grows is red in every chart.
+const byTime = charts[0]?.dataset.axis === "time";
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+// Under each chart, for what it cannot draw: that it is empty, stale or simplified.
+const notes = new Map(charts.map((chart) => [chart, element("p", { className: "muted text chart-note" })]));
+notes.forEach((note, chart) => chart.after(note));
+// A worker keeps its colour in every chart and at every zoom. The one whose memory grows is red.
+const colours = new Map();
 let growing;
+let loading;
 
 // The library reads tags in text, so a name's own are written as entities.
 const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -36,13 +43,50 @@ function readZoom() {
   return zoom[0] < zoom[1] && zoom.every((end) => Math.abs(end) < 8e15) ? zoom : null;
 }
 
-function setZoom(zoom) {
+// The page chose its defaults from the alerts of the moment, and another reader's may differ. So
+// the address names them all.
+function address(zoom, changes = {}) {
   const url = new URL(location);
-  ["low", "high"].forEach((name, end) =>
-    zoom ? url.searchParams.set(name, zoom[end]) : url.searchParams.delete(name),
-  );
+  const shown = new URL(charts[0].dataset.source, location).searchParams;
+  const view = Object.fromEntries(VIEW.map((name) => [name, shown.get(name)]));
+  for (const [name, value] of Object.entries({ ...view, low: zoom?.[0], high: zoom?.[1], ...changes })) {
+    if (value === null || value === undefined) url.searchParams.delete(name);
+    else url.searchParams.set(name, value);
+  }
+  return url;
+}
+
+// Forms that lead back to this view keep its zoom.
+function updateForms(params) {
+  const forms = [...document.querySelectorAll("main form")].filter((form) => new URL(form.action).pathname === location.pathname);
+  for (const form of forms) {
+    for (const name of [...VIEW, "low", "high"]) {
+      const field = form.querySelector(`[name=${name}]`) ?? form.appendChild(element("input", { type: "hidden", name }));
+      if (field.type === "hidden") field.value = params.get(name) ?? "";
+    }
+  }
+}
+
+function setZoom(zoom) {
+  const url = address(zoom);
   history.replaceState(null, "", url);
+  updateForms(url.searchParams);
+  // run.js makes the other panels and their links follow.
+  document.dispatchEvent(new Event("stepwatch:view"));
   load();
+}
+
+function link(text, url) {
+  return element("a", { textContent: text, href: url.search });
+}
+
+function say(chart, parts) {
+  const fresh = document.createElement("p");
+  fresh.append(...parts);
+  const note = notes.get(chart);
+  // Writing the same again would take the focus from a link.
+  if (fresh.innerHTML !== note.innerHTML) note.replaceChildren(...fresh.childNodes);
+  note.hidden = !parts.length;
 }
 
 function label(text, tone, place) {
@@ -86,34 +130,82 @@ function drawNonFinite(places) {
   };
 }
 
-function draw(chart, { lines, limit, growth, non_finite: nonFinite }, zoom) {
-  const { measure } = chart.dataset;
-  const highest = Math.max(0, ...lines.flatMap((line) => line.y));
-  const first = Math.min(...lines.map((line) => line.x[0]));
-  const units = UNITS[measure];
-  const [size, unit] = units.find(([least]) => highest >= least) ?? units.at(-1);
-  const traces = lines.map(({ worker, x, y }, index) => ({
+function drawLine({ worker, workers, age, passes, x, y }, size, format, repeats) {
+  if (worker !== null && !colours.has(worker)) colours.set(worker, COLOURS[colours.size % COLOURS.length]);
+  const [color, width, zorder] =
+    worker === null ? [colour("muted"), 1, -1] : worker === growing ? [colour("bad"), 2, 1] : [colours.get(worker), 1.25, 0];
+  // A line through the points of several passes would jump between them at every step.
+  const isMixed = worker === null ? repeats : passes > 1;
+  const detail = worker === null ? " (worker %{customdata})" : age ? " (an earlier pass)" : "";
+  return {
     name: worker === null ? "other workers" : `worker ${asText(worker)}`,
     x: x.map(toAxis),
     y: y.map((value) => value / size),
-    mode: x.length < 40 ? "lines+markers" : "lines",
-    ...(worker === null
-      ? { zorder: -1, line: { width: 1, color: colour("muted") } }
-      : worker === growing
-        ? { zorder: 1, line: { width: 2, color: colour("bad") } }
-        : { line: { width: 1.25, color: COLOURS[index % COLOURS.length] } }),
-    hovertemplate: measure === "metric" ? "%{y:,.6~g}" : `%{y:,.4~r}${unit}`,
+    customdata: workers?.map(asText),
+    mode: isMixed ? "markers" : x.length < 40 ? "lines+markers" : "lines",
+    line: { color, width },
+    marker: { color, size: isMixed && x.length >= 40 ? 2 : 6 },
+    opacity: age ? 0.4 : 1,
+    zorder,
+    legendgroup: JSON.stringify(worker),
+    hovertemplate: format + detail,
+  };
+}
+
+// The highest point in sight of the workers that share a line.
+function findSharedPeak(lines, zoom) {
+  const { x, y, workers } = lines.find((line) => line.worker === null) ?? { x: [] };
+  const points = x.map((at, index) => ({ x: at, y: y[index], worker: workers[index] }));
+  const inSight = points.filter((point) => !zoom || (point.x >= zoom[0] && point.x <= zoom[1]));
+  return inSight.sort((a, b) => b.y - a.y)[0];
+}
+
+function explain({ lines, limit, non_finite: nonFinite }, zoom, peak) {
+  const parts = [];
+  if (!lines.length && !nonFinite.length) {
+    const isLive = document.querySelector("[data-refresh]");
+    if (zoom) return ["Nothing was recorded in this range. ", link("Show the whole run", address(null))];
+    return [isLive ? "Nothing has been recorded yet. The chart fills in as it arrives." : "Nothing was recorded for this choice."];
+  }
+  if (limit && limit.worker !== null) parts.push(`Limits differ between workers. That of worker ${limit.worker} is ${limit.text}. `);
+  if (lines.some((line) => line.age)) {
+    const dots = lines.some((line) => line.passes > 1) ? ", and the oldest are dots" : "";
+    parts.push(`Step numbers repeat. Earlier passes over them are faint${dots}. `);
+  }
+  if (peak) parts.push("The highest of the other workers here is ", link(`worker ${peak.worker}`, address(zoom, { worker: peak.worker })), ".");
+  return parts;
+}
+
+function draw(chart, points, zoom) {
+  const { lines, limit, growth, non_finite: nonFinite } = points;
+  const { measure } = chart.dataset;
+  const highest = Math.max(0, ...lines.map((line) => Math.max(...line.y)));
+  const first = Math.min(...lines.map((line) => line.x[0]));
+  const units = UNITS[measure];
+  const [size, unit] = units.find(([least]) => highest >= least) ?? units.at(-1);
+  const format = measure === "metric" ? "%{y:,.6~g}" : `%{y:,.4~r}${unit}`;
+  const repeats = lines.some((line) => line.age);
+  const traces = lines.map((line, index) => ({
+    ...drawLine(line, size, format, repeats),
+    showlegend: line.worker !== lines[index - 1]?.worker,
   }));
   const shapes = [];
   const annotations = [];
-  if (growth?.forecast && lines.length) traces.push(...drawForecast(growth.forecast, limit, first, size));
-  const top = Math.max(0, ...traces.flatMap((trace) => trace.y));
-  if (limit && limit / size <= 2 * top) {
-    const y = limit / size;
+  const forecast = growth?.forecast;
+  if (forecast && lines.length && !(zoom && zoom[1] < forecast.x)) traces.push(...drawForecast(forecast, limit.bytes, first, size));
+  const top = Math.max(0, ...traces.map((trace) => Math.max(...trace.y)));
+  if (limit && limit.bytes / size <= 2 * top) {
+    const y = limit.bytes / size;
+    const text = `limit${limit.worker === null ? "" : ` of worker ${asText(limit.worker)}`}: ${limit.text}`;
     shapes.push(rule("bad", { xref: "paper", x0: 0, x1: 1, y0: y, y1: y }));
-    annotations.push(label("limit", "bad", { xref: "paper", x: 1, xanchor: "right", y, yanchor: "bottom" }));
+    annotations.push(label(text, "bad", { xref: "paper", x: 1, xanchor: "right", y, yanchor: "bottom" }));
   }
-  if (growth && growth.onset !== null) {
+  const peak = findSharedPeak(lines, zoom);
+  if (peak && lines.every((line) => line.worker === null || Math.max(...line.y) < peak.y)) {
+    annotations.push(label(`worker ${asText(peak.worker)}`, "text", { x: toAxis(peak.x), y: peak.y / size, yanchor: "bottom" }));
+  }
+  say(chart, explain(points, zoom, peak));
+  if (growth && growth.onset !== null && lines.length) {
     const x = toAxis(growth.onset);
     const text = `growth from step ${growth.onset_step.toLocaleString("en")}`;
     shapes.push(rule("warn", { yref: "paper", x0: x, x1: x, y0: 0, y1: 1 }));
@@ -121,15 +213,17 @@ function draw(chart, { lines, limit, growth, non_finite: nonFinite }, zoom) {
   }
   if (nonFinite.length) traces.push(drawNonFinite(nonFinite));
   if (!traces.length) {
-    annotations.push(label("No steps here have this figure", "muted", { xref: "paper", yref: "paper", x: 0.5, y: 0.5 }));
+    annotations.push(label("No data", "muted", { xref: "paper", yref: "paper", x: 0.5, y: 0.5 }));
   }
+  // An axis with no trace on it is not drawn.
+  const drawn = traces.length ? traces : [{ x: [], y: [] }];
   const axis = { gridcolor: colour("line"), zeroline: false, ticklabelstandoff: 6, automargin: true, visible: traces.length > 0 };
   const layout = {
     margin: { l: 8, r: 8, t: 20, b: 8 },
     font: { color: colour("muted"), family: "system-ui, sans-serif", size: 11 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    xaxis: { ...axis, type: byTime ? "date" : "linear", range: zoom?.map(toAxis), separatethousands: true, exponentformat: "none" },
+    xaxis: { ...axis, visible: axis.visible || Boolean(zoom), type: byTime ? "date" : "linear", range: zoom?.map(toAxis), separatethousands: true, exponentformat: "none" },
     yaxis: {
       ...axis,
       visible: lines.length > 0,
@@ -139,31 +233,51 @@ function draw(chart, { lines, limit, growth, non_finite: nonFinite }, zoom) {
       exponentformat: "e",
     },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", uirevision: "kept" },
+    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", tracegroupgap: 0, uirevision: "kept" },
     showlegend: traces.length > 1 || nonFinite.length > 0,
     hovermode: "x unified",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") } },
     shapes,
     annotations,
   };
-  return Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false });
+  return Plotly.react(chart, drawn, layout, { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false });
 }
 
+async function fetchPoints(chart, zoom, signal) {
+  const url = new URL(chart.dataset.source, location);
+  ["low", "high"].forEach((name, end) => (zoom ? url.searchParams.set(name, zoom[end]) : url.searchParams.delete(name)));
+  const answer = await fetch(url, { signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]) }).catch(() => null);
+  if (!answer) throw new Error("the server did not answer");
+  if (answer.redirected || answer.status === 401) throw new Error("the session has ended");
+  if (!answer.ok) throw new Error(`the server answered with status ${answer.status}`);
+  return answer.json();
+}
+
+function sayFailure(chart, error) {
+  const stale = chart.data?.[0].x.length ? " What it shows is from before." : "";
+  const headline = element("strong", { textContent: "This chart could not be loaded" });
+  headline.style.color = "var(--bad)";
+  say(chart, [headline, `: ${error.message}.${stale} `, link("Try again", address(readZoom()))]);
+}
+
+// One chart at a time, so that a page costs the server one query at a time.
 async function load() {
-  const request = ++latestRequest;
+  loading?.abort();
+  loading = new AbortController();
+  const { signal } = loading;
   const zoom = readZoom();
   for (const chart of charts) {
-    const bounds = zoom ? `&low=${zoom[0]}&high=${zoom[1]}` : "";
-    const answer = await fetch(chart.dataset.source + bounds).catch(() => null);
-    const points = answer?.ok ? await answer.json() : null;
-    if (request !== latestRequest) return;
-    document.getElementById("offline").hidden = Boolean(points);
-    if (!points) return;
+    const points = await fetchPoints(chart, zoom, signal).catch((error) => {
+      if (!signal.aborted) sayFailure(chart, error);
+    });
+    if (signal.aborted) return;
+    if (!points) continue;
     if ("growth" in points) growing = points.growth?.worker;
     const isNew = !chart.on;
     await draw(chart, points, zoom);
     if (isNew) chart.on("plotly_relayout", followZoom);
   }
+  if (!signal.aborted) loading = null;
 }
 
 function followZoom(change) {
@@ -177,14 +291,15 @@ const MOVES = { in: [0.25, -0.25], out: [-0.5, 0.5], earlier: [-0.5, -0.5], late
 for (const button of document.querySelectorAll("[data-zoom]")) {
   button.addEventListener("click", () => {
     const move = MOVES[button.dataset.zoom];
-    const shown = readZoom() ?? charts.findLast((chart) => chart.data?.length)?.layout.xaxis.range.map(fromAxis);
+    const shown = readZoom() ?? charts.findLast((chart) => chart.data?.[0].x.length)?.layout.xaxis.range.map(fromAxis);
     setZoom(move && shown ? shown.map((end, index) => end + move[index] * (shown[1] - shown[0])) : null);
   });
 }
 
 document.addEventListener("stepwatch:refresh", () => {
-  if (!charts.some((chart) => chart.matches(":active"))) load();
+  if (!loading && !charts.some((chart) => chart.matches(":active"))) load();
 });
 document.addEventListener("stepwatch:theme", load);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", load);
+charts.forEach((chart) => say(chart, ["Loading…"]));
 load();
