@@ -38,7 +38,8 @@ def plain_rows(table: pa.Table | pa.RecordBatch) -> list[list[Any]]:
             values = column.to_pylist(maps_as_pydicts="lossy")
         except (OverflowError, ValueError, TypeError) as error:
             raise BadInputError(f"cannot show column {name} ({error}): cast it to text") from error
-        columns.append([plain(value, Digits) for value in values])
+        is_plain = pa.types.is_integer(column.type) or pa.types.is_string(column.type)
+        columns.append(values if is_plain else [plain(value, Digits) for value in values])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -76,7 +77,7 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def _csv_cell(value: Any) -> Any:
-    if isinstance(value, bool | list | dict):
+    if type(value) in (bool, list, dict):
         return to_json(value, ensure_ascii=False)
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         # A spreadsheet would run it.

@@ -228,3 +228,11 @@ def test_stopped_server_is_noticed_and_the_page_recovers(front, page):
     expect_silence(page)
     front.server = front.site.start(port=front.server.port, env=front.env)
     expect_recovery(page)
+
+
+def test_page_whose_refresh_fails_says_so_although_the_server_answers(front, page):
+    visit(front, "/")
+    page.route(f"{front.url}/", lambda route: route.fulfill(status=503), times=1)
+    expect(page.locator("#offline")).to_contain_text("This page could not be refreshed")
+    expect(page.locator("#ingest")).to_have_text(UP_TO_DATE)
+    expect_recovery(page)

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -99,11 +99,12 @@ def _write_sheet(result: pa.RecordBatchReader, file: IO[bytes]) -> None:
     # Dates and times are text by now too, but a spreadsheet should read those as what they are.
     texts = [n for n, kind in enumerate(result.schema.types) if not pa.types.is_temporal(kind)]
     for batch in result:
-        rows = plain_rows(batch)
+        # Names repeat from row to row.
+        rows, keep_as_text = plain_rows(batch), cache(_keep_as_text)
         for row in rows:
             for n in texts:
                 if isinstance(row[n], str):
-                    row[n] = _keep_as_text(row[n])
+                    row[n] = keep_as_text(row[n])
         file.write(_encode(rows))
         _check_size(file)
 
