@@ -68,13 +68,16 @@ def death(pipeline):
 
 
 def straggler(pipeline):
-    """From step 200, worker 2 waits 150 ms for its data, and the others wait for it."""
+    """From step 3,000, worker 2 waits 150 ms for its data, and the others wait for it.
+
+    Those steps are still so few that the run's pace takes them for pauses.
+    """
     for worker in range(4):
-        late = [0] * 200 + [150] * 200
-        times = ([50] * 400, [1 + ms for ms in late], 5)
+        late = [0] * 3000 + [150] * 72
+        times = ([50] * len(late), [1 + ms for ms in late], 5)
         if worker != 2:
             times = ([50 + ms for ms in late], 1, [5 + ms for ms in late])
-        yield seal(pipeline, "straggler", worker, steps=looped(*times), heartbeat=beat(0, 51))
+        yield seal(pipeline, "straggler", worker, steps=looped(*times), heartbeat=beat(0, 168))
 
 
 def name_host(number):

@@ -19,7 +19,7 @@ _SITES = """
     FROM (FROM blamed UNION ALL FROM own WHERE NOT EXISTS (FROM blamed))
     QUALIFY row_number() OVER (
         PARTITION BY kind, coalesce(if(kind = 'keeps', holder, NULL), file || ':' || line)
-        ORDER BY line IS NULL, bytes_per_second IS NULL, reported_at DESC) = 1
+        ORDER BY line IS NULL, bytes_per_second IS NULL, reported_at DESC, worker) = 1
     ORDER BY kind DESC, bytes_per_second DESC NULLS LAST, bytes DESC NULLS LAST LIMIT $top"""
 
 

@@ -1,5 +1,6 @@
 """Workers down, time across: who is slower, or fuller, than the others."""
 
+import math
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from statistics import median
@@ -30,7 +31,8 @@ _ROWS = f"""
                            AS cells,
                count(*) OVER () AS workers,
                row_number() OVER (ORDER BY sum({_SHADE}) DESC,
-                                  greatest(max(ratio), {SHADES[0]}) DESC, length(worker), worker) AS rank
+                                  greatest(max(ratio), {SHADES[0]}) DESC,
+                                  length(worker), worker) AS rank
         FROM compared GROUP BY worker
     )
     FROM ranked WHERE rank <= {MOST_WORKERS} OR worker = $chosen ORDER BY rank"""
@@ -78,13 +80,14 @@ class HeatMap:
 def draw_heat_maps(pages: Pages, view: View, pace: PaceEstimates | None) -> list[HeatMap]:
     filters = replace(view.filters, worker="")
     title, value = "Mean step time", "weighted_avg(step_ms, steps)"
+    pause_ms = pace.pauses.over_ms if pace else math.inf
     if pace and pace.pace.between_ms is not None:
         # Ranks that exchange gradients all take as long as the slowest, so waiting is taken off.
         title = "Time a step" + ", less waiting for ranks" * (pace.pace.sync_wait_ms is not None)
         value = "weighted_avg(step_ms + gap_ms - coalesce(wait_ms, 0), steps)"
     peaks = list_sources(filters, _PEAKS, _ROLLED_UP_PEAKS, allocator=view.allocator)
     maps = (
-        _draw(pages, view, title, "ms", value, list_time_sources(filters, pace)),
+        _draw(pages, view, title, "ms", value, list_time_sources(filters, pause_ms)),
         _draw(pages, view, f"Peak {view.allocator} memory", "bytes", "max(peak)", peaks),
     )
     return [heat for heat in maps if heat]

@@ -61,10 +61,9 @@ def _read_page(pages: Pages, wanted: View, step: str) -> dict[str, Any]:
     cards = find_trouble(pages, run, wanted.worker)
     choices = read_choices(pages, run)
     view = _fill_in(wanted, cards, choices)
-    phases = {view.phase, *(card.phase or "" for card in cards if card.rule == "straggler")}
     # The pace of a long run takes as long as all of the tables.
     paces, (details, attempts) = side_by_side(
-        lambda: estimate_paces(pages.query, run, phases),
+        lambda: estimate_paces(pages.query, run, [view.phase]),
         lambda: (
             read_details(pages, view, choices, step),
             find_attempts(pages.query, run, _MOST_ATTEMPTS),
@@ -83,8 +82,8 @@ def _read_page(pages: Pages, wanted: View, step: str) -> dict[str, Any]:
         "step": step,
         "is_live": _is_live(run, now),
         "pace": pace.pace if pace else None,
-        "splits": split_times(pages, run, view.filters, pace) if is_narrowed else [],
-        "straggler": explain_straggler(pages, run, cards, paces),
+        "splits": split_times(pages, run, view.filters) if is_narrowed else [],
+        "straggler": explain_straggler(pages, run, cards),
         "heat": draw_heat_maps(pages, view, pace) if run.workers > 1 else [],
         "most_rows": MOST_ROWS,
         "most_names": MOST_NAMES,

@@ -7,7 +7,6 @@ from typing import Any
 
 from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
 from stepwatch.reports.filters import Filters
-from stepwatch.reports.pace import PaceEstimates
 from stepwatch.reports.runs import Run
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.post_mortem import PostMortem, read_post_mortem
@@ -80,9 +79,7 @@ def find_trouble(pages: Pages, run: Run, worker: str) -> list[Card]:
     return [closed, *cards] if run.status in ("failed", "lost") else [*cards, closed]
 
 
-def explain_straggler(
-    pages: Pages, run: Run, cards: list[Card], paces: Mapping[str, PaceEstimates]
-) -> list[Split]:
+def explain_straggler(pages: Pages, run: Run, cards: list[Card]) -> list[Split]:
     """Its latest steps since the alert's onset, beside the other workers' in that time."""
     alert = next((card.alert for card in cards if card.rule == "straggler"), None)
     if alert is None:
@@ -91,5 +88,5 @@ def explain_straggler(
         micros = lately["first_us"], lately["last_us"]
         steps = (alert["onset_step"], 2**63 - 1) if alert["onset_step"] is not None else None
         filters = Filters(alert["worker"], alert["phase"], micros, steps)
-        return split_times(pages, run, filters, paces.get(alert["phase"]))
+        return split_times(pages, run, filters)
     return []

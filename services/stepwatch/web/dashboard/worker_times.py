@@ -1,11 +1,10 @@
 """Where each worker's time goes: in its steps, between them, or waiting for other ranks."""
 
-import sys
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from stepwatch.reports.filters import Filters
-from stepwatch.reports.pace import PaceEstimates
 from stepwatch.reports.runs import Run
 from stepwatch.web.dashboard.pages import Pages
 
@@ -73,18 +72,18 @@ def list_sources(
 
 
 def list_time_sources(
-    filters: Filters, pace: PaceEstimates | None
+    filters: Filters, pause_ms: float = math.inf
 ) -> list[tuple[str, dict[str, Any]]]:
-    """Pauses are left out, as they are from the run's pace."""
-    pause_ms = min(pace.pauses.over_ms, sys.float_info.max) if pace else sys.float_info.max
+    """A step that took longer than `pause_ms` with its gap is left out."""
     return list_sources(filters, _TIMES, _ROLLED_UP_TIMES, pause_ms=pause_ms)
 
 
-def split_times(
-    pages: Pages, run: Run, filters: Filters, pace: PaceEstimates | None
-) -> list[Split]:
-    """The worker that `filters` chooses, if it has steps there, and then the others."""
-    for source, params in list_time_sources(replace(filters, worker=""), pace):
+def split_times(pages: Pages, run: Run, filters: Filters) -> list[Split]:
+    """The worker that `filters` chooses, if it has steps there, and then the others.
+
+    Pauses count: to a long run, the first steps of a new slowness look like pauses.
+    """
+    for source, params in list_time_sources(replace(filters, worker="")):
         sql = _SPLITS.format(source=source)
         if rows := pages.rows(sql, **run.key, **params, chosen=filters.worker):
             return [Split(**row) for row in rows]
