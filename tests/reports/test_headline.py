@@ -146,8 +146,9 @@ def test_long_run_is_read_from_its_rollups_and_its_counts_stay_exact(
     send("a", "0", [1, 2, 3], traced=True)
     send("a", "0", [4, 5], ms=None)
     send("a", "0", [6], phase=PHASE_INFER, traced=True)
-    refresh_rollups(pipeline.store)
     a, b = (find_run(query, name) for name in "ab")
+    assert sum_up(a, b)[0].endswith("worker 1 takes 100% longer")
+    refresh_rollups(pipeline.store)
     assert sum_up(a, b)[0].endswith("worker 1 takes 100% longer")
     assert count_steps(query, a) == {"train": {False: 120, True: 3}, "infer": {True: 1}}
     # One step is late and one is new, and neither is rolled up.

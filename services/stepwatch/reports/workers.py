@@ -68,11 +68,13 @@ def read_worker_blocks(
     query: Query, run: Run, phase: str, traced: bool, count: int
 ) -> WorkerBlocks:
     """Each worker's, in the order of time. `count` is from `count_steps`."""
-    if not traced and is_rolled_up(run, count):
-        sql, params = _BLOCKS.format(times=_MINUTES), {}
-    else:
-        sql = _BLOCKS.format(times=_STEPS)
-        params = {"traced": traced, "stride": math.ceil(count / _MOST_STEPS)}
+    if not traced and is_rolled_up(run, count) and (found := _read(query, run, phase, _MINUTES)):
+        return found
+    return _read(query, run, phase, _STEPS, traced=traced, stride=math.ceil(count / _MOST_STEPS))
+
+
+def _read(query: Query, run: Run, phase: str, times: str, **params: int) -> WorkerBlocks:
+    sql = _BLOCKS.format(times=times)
     [row] = fetch(query, sql, **run.key, **params, phase=phase, blocks=BLOCKS)
     found: dict[str, list[Block]] = {}
     for block in sorted(row["blocks"] or (), key=itemgetter("place")):
