@@ -62,13 +62,14 @@ def _read_page(pages: Pages, wanted: View, step: str) -> dict[str, Any]:
     choices = read_choices(pages, run)
     view = _fill_in(wanted, cards, choices)
     # The pace of a long run takes as long as all of the tables.
-    paces, (details, attempts) = side_by_side(
+    paces, tables = side_by_side(
         lambda: estimate_paces(pages.query, run, [view.phase]),
         lambda: (
             read_details(pages, view, choices, step),
             find_attempts(pages.query, run, _MOST_ATTEMPTS),
         ),
     )
+    details, attempts = tables
     pace = paces.get(view.phase)
     is_narrowed = view.zoom or (view.worker and run.workers > 1)
     return {
