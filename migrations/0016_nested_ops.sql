@@ -8,6 +8,8 @@ SELECT t.* EXCLUDE (trace_id, started_at), r.started_at, r.* EXCLUDE (started_at
 FROM internal.profiled_ops r JOIN internal.traces t USING (trace_id, started_at);
 CREATE OR REPLACE VIEW archive.profiled_ops AS FROM internal.named_profiled_ops WHERE false;
 
+-- The folder may have moved since this view named its files. The store lists them again on opening.
+CREATE OR REPLACE VIEW archive.nodes AS FROM internal.named_nodes WHERE false;
 CREATE VIEW internal.all_ops AS
 SELECT job, run, worker, phase, step, step_id, started_at,
        op_device AS device,

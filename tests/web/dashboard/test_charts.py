@@ -197,7 +197,8 @@ def test_empty_chart_says_why_and_leads_back(dashboard):
     with dashboard.page.expect_navigation():
         dashboard.note().get_by_role("link", name="Show the whole run").click()
     assert len(dashboard.traces()[0]["x"]) == 10
-    expect(dashboard.note("memory")).to_contain_text("Nothing has been recorded yet")
+    dashboard.open("short", worker="1")
+    expect(dashboard.note()).to_contain_text("Nothing has been recorded yet")
 
 
 def test_chart_that_fails_says_so_and_the_others_are_drawn(dashboard):
