@@ -3,16 +3,21 @@
 import io
 import json
 import random
+from contextlib import closing
 from datetime import UTC, datetime
 
+import duckdb
 import pytest
 
 from stepwatch.importers.traces.kineto import read_kineto
+from stepwatch.store.archive import catalog
 from stepwatch.store.archive.retention import Ages, Retention
+from stepwatch.store.database import FILE_NAME
+from stepwatch.store.migrate import migrate, read_migrations
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEP_STATS
 from stepwatch.wire.v1.payload_pb2 import Payload
 from tests.support.browser import open_page
-from tests.support.pipeline import ORIGIN, START_MICROS, make_step
+from tests.support.pipeline import ORIGIN, START_MICROS, Pipeline, make_step
 from tests.support.trace_processor import read_in_perfetto
 from tests.web.dashboard.test_fleet_and_run import connect
 
@@ -104,3 +109,28 @@ def test_processor_reports_slices_that_overlap(page):
 def test_total_that_is_less_than_the_ops_own_time_is_a_dead_letter(pipeline):
     store(pipeline, [{"node": "a", "duration_nanos": 5, "total_nanos": 4}])
     assert "total is less than its duration" in pipeline.value("SELECT reason FROM dead_letters")
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_ops_that_were_stored_without_totals_still_download(tmp_path, is_archived):
+    with duckdb.connect(tmp_path / FILE_NAME) as db:
+        migrate(db, [each for each in read_migrations() if each.name < "0016_nested_ops"])
+        db.execute("""
+            INSERT INTO internal.traces VALUES (1, 'job', 'run', '0', 'train', 7, 2, now());
+            INSERT INTO internal.profiled_ops
+            SELECT 1, started_at, 'CPU:0', 'host', 'add', 'add', 5000, 3000, NULL
+            FROM internal.traces""")
+        if is_archived:
+            path = tmp_path / "archive/profiled_ops/day=2020-01-01/0a.parquet"
+            path.parent.mkdir(parents=True)
+            db.sql("FROM internal.named_profiled_ops").write_parquet(str(path))
+            [(at,)] = db.execute(
+                "DELETE FROM internal.profiled_ops RETURNING started_at"
+            ).fetchall()
+            name = str(path.relative_to(tmp_path / "archive"))
+            file = catalog.File("profiled_ops", name, at, at, 1, path.stat().st_size)
+            catalog.replace_files(db, catalog.TABLES["profiled_ops"], [], [file])
+    with closing(Pipeline(tmp_path)) as pipeline:
+        trace = download(pipeline, {"job": "job", "run": "run", "worker": "0", "step_id": 2})
+    events = json.loads(trace)["traceEvents"]
+    assert [(event["name"], event["dur"]) for event in events if event["ph"] == "X"] == [("add", 3)]
