@@ -71,7 +71,7 @@ _SAMPLE = """
     SELECT list(sampled) AS steps FROM (
         SELECT worker, step, step_id, epoch_us(started_at) AS at_micros, duration_ms FROM steps
         WHERE job = $job AND run = $run AND phase = $phase AND traced = $traced
-          AND duration_ms IS NOT NULL AND ($stride = 1 OR hash(step_id) % $stride::UBIGINT = 0)
+          AND duration_ms IS NOT NULL AND hash(step_id) <= $top_hash::UBIGINT
     ) AS sampled"""
 
 
@@ -153,8 +153,8 @@ def shared_kind(a: Mapping[bool, int], b: Mapping[bool, int]) -> bool | None:
 
 def steady_steps(query: Query, run: Run, phase: str, traced: bool, count: int) -> SteadySteps:
     """`count` is from `count_steps`, and is not 0."""
-    stride = math.ceil(count / MOST_SAMPLED_STEPS)
-    found = query(_SAMPLE, {**run.key, "phase": phase, "traced": traced, "stride": stride})
+    top_hash = (2**64 - 1) // math.ceil(count / MOST_SAMPLED_STEPS)
+    found = query(_SAMPLE, {**run.key, "phase": phase, "traced": traced, "top_hash": top_hash})
     rows = found["steps"].combine_chunks().flatten()
     if not len(rows):
         raise BadInputError(f"the steps of {run.name!r} were deleted while they were being read")

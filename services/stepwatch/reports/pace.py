@@ -20,7 +20,7 @@ from stepwatch.reports.runs import Query, Run, fetch
 AMOUNTS = ("tokens", "samples")
 
 MOST_SINGLE_STEPS = 20_000
-_SLOTS = 100
+_MOST_SLOTS = 200
 _PHASE_NAMES = ("train", "infer")
 
 _Row = dict[str, Any]
@@ -59,10 +59,14 @@ _SINGLE_STEPS = """
            1 AS steps, duration_ms AS step_ms, gap_ms, sync_wait_ms
     FROM ({timed})"""
 # A long run's steps are gathered by when they ran, and by how long they took to a factor of two.
+# Both are packed into one integer, by which DuckDB groups in two thirds of the time.
 _GATHERED_STEPS = """
-    SELECT 0 AS worker, epoch_us(started_at) // $slot_us * $slot_us AS at_micros, count(*) AS steps,
+    SELECT 0 AS worker, (cell >> 6) << $slot_bits AS at_micros, count(*) AS steps,
            avg(duration_ms) AS step_ms, avg(gap_ms) AS gap_ms, avg(sync_wait_ms) AS sync_wait_ms
-    FROM ({timed}) GROUP BY at_micros, floor(log2(duration_ms + gap_ms + 1e-3))"""
+    FROM (SELECT *, (epoch_us(started_at) >> $slot_bits) * 64
+                    + floor(log2((duration_ms + gap_ms) * 1000 + 1))::INTEGER AS cell
+          FROM ({timed}))
+    GROUP BY cell"""
 # One row, so that no limit on rows cuts it.
 _ENTRIES = "SELECT list(entry) AS entries FROM ({entries}) AS entry"
 
@@ -153,7 +157,7 @@ def _read_timings(query: Query, run: Run, phase: _Row) -> Timings | None:
     entries, warm_up = _SINGLE_STEPS, MOST_WARM_UP_STEPS
     if phase["steps"] > MOST_SINGLE_STEPS:
         entries, warm_up = _GATHERED_STEPS, MOST_WARM_UP_STEPS * phase["workers"]
-        params["slot_us"] = phase["span_us"] // _SLOTS + 1
+        params["slot_bits"] = (phase["span_us"] // _MOST_SLOTS).bit_length()
     entries = entries.format(timed=_TIMED_AMONG_TRACES if phase["has_traces"] else _TIMED)
     rows = query(_ENTRIES.format(entries=entries), params)["entries"].combine_chunks().flatten()
     if not len(rows):

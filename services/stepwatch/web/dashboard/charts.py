@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
 
 from stepwatch.errors import BadInputError
-from stepwatch.reports.runs import find_run
+from stepwatch.reports.runs import find_run, side_by_side
 from stepwatch.units import format_bytes
 from stepwatch.web.dashboard.lines import Measure, read_lines
 from stepwatch.web.dashboard.pages import Pages
@@ -67,10 +67,11 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         zoom = None if low is None or high is None else (low, high)
         if zoom and zoom[0] >= zoom[1]:
             raise BadInputError("the zoom's `low` must be less than its `high`")
-        answer = read_lines(pages, view, measure, zoom)
-        if measure == "memory":
-            answer |= _read_limit_and_growth(pages, view)
-        return JSONResponse(answer)
+        lines, marks = side_by_side(
+            lambda: read_lines(pages, view, measure, zoom),
+            lambda: _read_limit_and_growth(pages, view) if measure == "memory" else {},
+        )
+        return JSONResponse(lines | marks)
 
 
 def _read_limit_and_growth(pages: Pages, view: View) -> _Row:
