@@ -12,9 +12,9 @@ from stepwatch.rollups.run_summaries import MOST_POINTS
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.web.api.status import Ingest
 from stepwatch.web.dashboard import fleet
-from stepwatch.web.dashboard.lines import MOST_LINES, SLOTS
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
+from stepwatch.web.dashboard.run.lines import MOST_LINES, SLOTS
 from stepwatch.wire.envelope import Origin
 from tests.support.history import fill_history
 from tests.support.pipeline import START_MICROS, make_step, seal_steps

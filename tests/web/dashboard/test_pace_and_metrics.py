@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.web.dashboard.lines import SLOTS
+from stepwatch.web.dashboard.run.lines import SLOTS
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import Payload

@@ -20,9 +20,9 @@ from stepwatch.settings import load
 from stepwatch.store.database import Store
 from stepwatch.web.api.query import query_routes
 from stepwatch.web.api.status import Ingest
-from stepwatch.web.dashboard import download
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
+from stepwatch.web.dashboard.sql import download
 from tests.support.empty_store import ensure_store
 from tests.support.programs import need
 

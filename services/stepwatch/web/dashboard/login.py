@@ -11,7 +11,7 @@ from stepwatch.http.roles import Role, find_allowed
 from stepwatch.http.sessions import COOKIE, SESSION_SECONDS
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.sql import link_to_query, typed_query
+from stepwatch.web.dashboard.sql.page import link_to_query, typed_query
 
 _PAGE = re.compile(r"/(\w[\w.-]*)?(\?[!-~]*)?", re.ASCII)
 

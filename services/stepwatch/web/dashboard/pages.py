@@ -16,7 +16,7 @@ from stepwatch.reports.runs import fetch
 from stepwatch.store.database import Store
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.web.api.status import Ingest
-from stepwatch.web.dashboard.drafts import Drafts
+from stepwatch.web.dashboard.sql.drafts import Drafts
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {

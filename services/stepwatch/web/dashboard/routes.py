@@ -9,20 +9,11 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import URL
 
 from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.web.dashboard import (
-    alerts,
-    assets,
-    charts,
-    compare,
-    fleet,
-    frame,
-    hosts,
-    login,
-    perfetto,
-    run,
-    sql,
-)
+from stepwatch.web.dashboard import alerts, assets, compare, fleet, frame, hosts, login
 from stepwatch.web.dashboard.pages import Pages
+from stepwatch.web.dashboard.run import charts, perfetto
+from stepwatch.web.dashboard.run import page as run
+from stepwatch.web.dashboard.sql import page as sql
 
 
 def dashboard_routes(pages: Pages) -> APIRouter:

@@ -14,9 +14,9 @@ from stepwatch.queries.guard import run_query
 from stepwatch.store.render import plain_rows, to_json
 from stepwatch.web.api.streaming import make_query_threads
 from stepwatch.web.cookbook import read_cookbook
-from stepwatch.web.dashboard import download
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
+from stepwatch.web.dashboard.sql import download
 
 MOST_ROWS = 500
 MOST_CELLS = 20_000

@@ -11,13 +11,13 @@ from stepwatch.errors import BadInputError
 from stepwatch.reports.attempts import find_attempts
 from stepwatch.reports.pace import estimate_paces
 from stepwatch.reports.runs import Run, find_run, side_by_side
-from stepwatch.web.dashboard.choices import MOST_NAMES, Choices, read_choices
-from stepwatch.web.dashboard.details import MOST_ROWS, read_details
-from stepwatch.web.dashboard.heat import draw_heat_maps
 from stepwatch.web.dashboard.pages import Pages, link
-from stepwatch.web.dashboard.trouble import Card, explain_straggler, find_trouble
-from stepwatch.web.dashboard.view import Axis, View, read_zoom
-from stepwatch.web.dashboard.worker_times import split_times
+from stepwatch.web.dashboard.run.choices import MOST_NAMES, Choices, read_choices
+from stepwatch.web.dashboard.run.details import MOST_ROWS, read_details
+from stepwatch.web.dashboard.run.heat import draw_heat_maps
+from stepwatch.web.dashboard.run.trouble import Card, explain_straggler, find_trouble
+from stepwatch.web.dashboard.run.view import Axis, View, read_zoom
+from stepwatch.web.dashboard.run.worker_times import split_times
 
 _MOST_ATTEMPTS = 20
 # After a run ends, its last steps, its post-mortem or its next attempt may still come.

@@ -9,8 +9,8 @@ from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
 from stepwatch.reports.filters import Filters
 from stepwatch.reports.runs import Run
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.post_mortem import PostMortem, read_post_mortem
-from stepwatch.web.dashboard.worker_times import Split, split_times
+from stepwatch.web.dashboard.run.post_mortem import PostMortem, read_post_mortem
+from stepwatch.web.dashboard.run.worker_times import Split, split_times
 
 # Causes come before their symptoms: a leak fills memory, and a straggler slows every rank.
 _RULES = ["worker_died", "non_finite", "memory_growth", "straggler", "memory_limit"]

@@ -8,9 +8,9 @@ from fastapi.responses import JSONResponse
 from stepwatch.errors import BadInputError
 from stepwatch.reports.runs import find_run, side_by_side
 from stepwatch.units import format_bytes
-from stepwatch.web.dashboard.lines import Measure, read_lines
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.view import Axis, View
+from stepwatch.web.dashboard.run.lines import Measure, read_lines
+from stepwatch.web.dashboard.run.view import Axis, View
 
 Bound = Annotated[float | None, Query(allow_inf_nan=False, ge=-1e18, le=1e18)]
 _Row = dict[str, Any]

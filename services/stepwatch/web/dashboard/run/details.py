@@ -7,9 +7,9 @@ from typing import Any
 from stepwatch.reports.context import Worker, describe_workers
 from stepwatch.reports.costs import OpCost, OperationCost, costliest_operations, costliest_ops
 from stepwatch.reports.sites import MemorySite, find_sites
-from stepwatch.web.dashboard.choices import Choices
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.view import View
+from stepwatch.web.dashboard.run.choices import Choices
+from stepwatch.web.dashboard.run.view import View
 
 MOST_ROWS = 8
 _MOST_WORKERS = 16

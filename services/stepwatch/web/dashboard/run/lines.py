@@ -7,7 +7,7 @@ from math import copysign, inf
 from typing import Any, Literal
 
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.view import View
+from stepwatch.web.dashboard.run.view import View
 from stepwatch.wire.times import LATEST_MICROS
 
 SLOTS = 400

@@ -8,8 +8,8 @@ from typing import Any
 
 from stepwatch.reports.pace import PaceEstimates
 from stepwatch.web.dashboard.pages import Pages
-from stepwatch.web.dashboard.view import View
-from stepwatch.web.dashboard.worker_times import COLUMNS, list_sources, list_time_sources
+from stepwatch.web.dashboard.run.view import View
+from stepwatch.web.dashboard.run.worker_times import COLUMNS, list_sources, list_time_sources
 
 MOST_WORKERS = 32
 # The least ratio to the median worker for each shade after the first.
