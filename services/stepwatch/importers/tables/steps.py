@@ -1,56 +1,126 @@
-"""The rows of a step table into steps, with identities that a second import repeats."""
+"""A table's readings into payloads, with identities that a second import repeats."""
 
 import re
+import sqlite3
 import unicodedata
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
 
-from stepwatch.errors import BadInputError
+from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.importers.json_records import keyword
 from stepwatch.importers.tables.cells import Table
+from stepwatch.importers.tables.grouping import Grouping, is_sample
 from stepwatch.importers.tables.numbers import DURATIONS, read_numbers, read_whole_numbers
+from stepwatch.importers.tables.readings import Reading
+from stepwatch.importers.tables.step_file import Step, StepFile
 from stepwatch.importers.tables.times import read_times
 from stepwatch.importers.traces.placement import Labels
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.phase import parse_phase
-from stepwatch.wire.times import LATEST_MICROS, YEAR_2000_MICROS
+from stepwatch.wire.times import LATEST_MICROS, WALL_CLOCK_MICROS, YEAR_2000_MICROS
+from stepwatch.wire.v1 import payload_pb2
 from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase
 
-_Label = TypeVar("_Label")
-
 _STEPS_AT_ONCE = 10_000
+_ROWS_AT_ONCE = 50_000
+_Label = TypeVar("_Label")
 _LONGEST_MS = LATEST_MICROS // 10_000
-# A logger may stamp each allocator's row as it writes it.
-_SAME_STEP_MICROS = 10_000_000
 _WHOLE_WITH_POINT = re.compile(r"([0-9]+)\.0")
 
 
-@dataclass(slots=True)
-class _Step:
-    number: int
-    phase: Phase
-    started_at_micros: int
-    # Tells apart the steps that share a number and a start, as they can when times are coarse.
-    copy: int
-    place: int
-    rows: tuple[int, ...]
+def make_payloads(readings: Iterable[Reading]) -> Iterator[tuple[Origin, Payload]]:
+    """Each worker's steps and samples in time order.
+
+    It takes every reading before it yields anything, so a `BadInputError` stores nothing.
+    """
+    try:
+        with closing(StepFile()) as file:
+            grouping = Grouping(file)
+            for reading in readings:
+                grouping.add(reading)
+            for worker, steps in groupby(file.read_all(), attrgetter("worker")):
+                origin = grouping.origins[worker]
+                for payload in _fill_payloads(origin, steps, grouping.has_times):
+                    yield origin, payload
+    except sqlite3.OperationalError as error:
+        raise UnavailableError(
+            f"cannot keep the table's rows in a temporary file ({error}): "
+            "set TMPDIR to a folder with more room"
+        ) from error
+
+
+def _fill_payloads(origin: Origin, steps: Iterable[Step], has_times: bool) -> Iterator[Payload]:
+    worker_id = derived_id(origin.job, origin.run, origin.worker)
+    payload, count, rows = Payload(), 0, 0
+    for step, name, copy in _name_steps(steps):
+        start = step.start_micros
+        message = (payload.samples if name == "sample" else payload.steps).add(
+            # Stores hold these ids: never change what they are made of.
+            id=derived_id(f"{worker_id} {step.phase} {name} {start} {copy}"),
+            number=step.number,
+            phase=step.phase,
+            started_at_micros=start,
+        )
+        is_elapsed = has_times and YEAR_2000_MICROS <= start < WALL_CLOCK_MICROS
+        _add_rows(message, step, "imported_elapsed" if is_elapsed else "imported")
+        count, rows = count + 1, rows + len(step.rows)
+        if count == _STEPS_AT_ONCE or rows >= _ROWS_AT_ONCE:
+            yield payload
+            payload, count, rows = Payload(), 0, 0
+    if count:
+        yield payload
+
+
+def _name_steps(steps: Iterable[Step]) -> Iterator[tuple[Step, int | str, int]]:
+    """Each with its number or else its kind, and what tells it from others with the same start.
+
+    Without a number, an allocator's second reading of a moment is that moment's second step.
+    """
+    moment = None
+    counts: dict[tuple[int, str, str | None], int] = {}
+    for step in steps:
+        if step.number is not None:
+            yield step, step.number, step.copy
+            continue
+        if step.start_micros != moment:
+            moment, counts = step.start_micros, {}
+        kind = "sample" if is_sample(step) else "duration" if None in step.rows else "step"
+        keys = [(step.phase, kind, allocator) for allocator in step.rows]
+        copy = max([counts.get(key, 0) for key in keys])
+        counts.update(dict.fromkeys(keys, copy + 1))
+        yield step, kind, copy
+
+
+def _add_rows(message: payload_pb2.Step, step: Step, method: str) -> None:
+    for allocator, (peak, held, limit, duration, gap, wait) in step.rows.items():
+        if duration is not None:
+            message.duration_nanos = max(duration, message.duration_nanos)
+        if gap is not None:
+            message.gap_nanos = max(gap, message.gap_nanos)
+        if wait is not None:
+            message.sync_wait_nanos = max(wait, message.sync_wait_nanos)
+        if allocator is not None:
+            message.memory.add(
+                allocator=allocator,
+                peak_bytes=peak,
+                held_bytes=held,
+                limit_bytes=limit,
+                method=method,
+            )
 
 
 def read_steps(table: Table, labels: Labels, default_run: str) -> Iterator[tuple[Origin, Payload]]:
-    """Each worker's steps in time order. A `BadInputError` comes before the first payload."""
-    rows = _Rows(table, labels, default_run)
-    workers: defaultdict[tuple[str, str, str], _Worker] = defaultdict(lambda: _Worker(rows))
-    for row, names in enumerate(zip(rows.jobs, rows.runs, rows.workers, strict=True)):
-        workers[names].add(row)
-    for origin, worker in [(Origin(*names), worker) for names, worker in workers.items()]:
-        steps = sorted(worker.steps, key=attrgetter("started_at_micros"))
-        for start in range(0, len(steps), _STEPS_AT_ONCE):
-            yield origin, _payload(origin, steps[start : start + _STEPS_AT_ONCE], rows)
+    r = _Rows(table, labels, default_run)
+    if None in r.numbers:
+        line = table.lines[r.numbers.index(None)]
+        raise BadInputError(f"line {line} has no step: give it one, or remove the row")
+    names = (table.lines, r.jobs, r.runs, r.workers, r.phases, r.numbers, r.times, r.allocators)
+    cells = zip(*names, *zip(*r.sizes, strict=True), r.nanos, r.gaps, r.waits, strict=True)
+    return make_payloads(map(Reading._make, cells))
 
 
 class _Rows:
@@ -110,99 +180,3 @@ def _name(column: str, cell: str) -> str:
 
 def _phase(cell: str) -> Phase:
     return parse_phase(keyword(cell[:60]))
-
-
-class _Worker:
-    """Gathers rows into steps. A row's fate hangs only on earlier rows, so a file may grow."""
-
-    def __init__(self, rows: _Rows) -> None:
-        self.steps: list[_Step] = []
-        self._rows = rows
-        self._previous: _Step | None = None
-        self._by_start: dict[tuple[Phase, int, int], _Step] = {}
-        self._by_number: dict[tuple[Phase, int], list[_Step]] = {}
-        self._last_place: dict[tuple[Phase, str | None], int] = {}
-
-    def add(self, row: int) -> None:
-        rows = self._rows
-        phase, number, start = rows.phases[row], rows.numbers[row], rows.times[row]
-        if number is None:
-            line = rows.table.lines[row]
-            raise BadInputError(f"line {line} has no step: give it one, or remove the row")
-        twin = None if start is None else self._by_start.get((phase, number, start))
-        if twin and any(self._is_repeat(row, other) for other in twin.rows):
-            return
-        step = twin if twin and self._has_room(twin, row) else self._find(row, phase, number)
-        if step:
-            step.rows += (row,)
-        else:
-            if start is None and rows.has_times:
-                problem = "is no time, and other rows have one: fill it in, or remove the column"
-                raise rows.table.refusal("started_at", row, problem)
-            place = len(self.steps)
-            micros = start or YEAR_2000_MICROS + place * 1_000_000
-            step = _Step(number, phase, micros, twin.copy + 1 if twin else 0, place, (row,))
-            self.steps.append(step)
-            self._by_number.setdefault((phase, number), []).append(step)
-            if start is not None:
-                self._by_start[phase, number, start] = step
-        self._last_place[phase, rows.allocators[row]] = step.place
-        self._previous = step
-
-    def _find(self, row: int, phase: Phase, number: int) -> _Step | None:
-        """The step that this row gives one more allocator."""
-        steps = self._by_number.get((phase, number))
-        if not steps:
-            return None
-        allocator = self._rows.allocators[row]
-        after = self._last_place.get((phase, allocator), -1)
-        follows = steps[-1] is self._previous and (after >= 0 or allocator is None)
-        if follows and self._has_room(steps[-1], row):
-            return steps[-1]
-        if allocator is None:
-            return None
-        # A table may list one allocator after another. Each then passes the steps in order.
-        later = steps[bisect_right(steps, after, key=attrgetter("place")) :]
-        return next((step for step in later if self._has_room(step, row)), None)
-
-    def _has_room(self, step: _Step, row: int) -> bool:
-        start, allocators = self._rows.times[row], self._rows.allocators
-        if start is not None and abs(start - step.started_at_micros) > _SAME_STEP_MICROS:
-            return False
-        return all(allocators[other] != allocators[row] for other in step.rows)
-
-    def _is_repeat(self, row: int, other: int) -> bool:
-        rows = self._rows
-        return all(
-            cells[row] == cells[other] for cells in (rows.allocators, rows.sizes, rows.nanos)
-        )
-
-
-def _payload(origin: Origin, steps: list[_Step], rows: _Rows) -> Payload:
-    payload = Payload()
-    worker_id = derived_id(origin.job, origin.run, origin.worker)
-    for step in steps:
-        identity = f"{worker_id} {step.phase} {step.number} {step.started_at_micros} {step.copy}"
-        message = payload.steps.add(
-            id=derived_id(identity),
-            number=step.number,
-            phase=step.phase,
-            started_at_micros=step.started_at_micros,
-        )
-        for row in step.rows:
-            if (nanos := rows.nanos[row]) is not None:
-                message.duration_nanos = max(nanos, message.duration_nanos)
-            if (nanos := rows.gaps[row]) is not None:
-                message.gap_nanos = max(nanos, message.gap_nanos)
-            if (nanos := rows.waits[row]) is not None:
-                message.sync_wait_nanos = max(nanos, message.sync_wait_nanos)
-            if (allocator := rows.allocators[row]) is not None:
-                peak, held, limit = rows.sizes[row]
-                message.memory.add(
-                    allocator=allocator,
-                    peak_bytes=peak,
-                    held_bytes=held,
-                    limit_bytes=limit,
-                    method="imported",
-                )
-    return payload
