@@ -152,7 +152,7 @@ class Recording:
     """Takes spans in any order, in nanoseconds on one clock.
 
     Work belongs to the last step that began before it, or else to the first, so none is lost.
-    A device's work goes by the time of its launch where that is known.
+    Work that was launched goes by the time of its launch where that is known.
     """
 
     def __init__(self) -> None:
@@ -169,10 +169,18 @@ class Recording:
         self._markers.append(marker)
 
     def add_host_op(
-        self, thread: Hashable, start: int, duration: int, node: str, op_type: str
+        self,
+        thread: Hashable,
+        start: int,
+        duration: int,
+        node: str,
+        op_type: str,
+        launched_at: int | None = None,
     ) -> None:
         label = self._label("CPU:0", LANE_HOST, node, op_type)
-        self._threads[thread].add(start, duration, label, NO_ID)
+        # A host op's id is the time that decides its step.
+        due = start if launched_at is None else max(min(launched_at, start), -MAX_NANOS)
+        self._threads[thread].add(start, duration, label, due)
 
     def add_launch(self, thread: Hashable, start: int, duration: int, correlation: int) -> None:
         if correlation != NO_ID:
@@ -246,7 +254,7 @@ class Recording:
             ops, launches = self._threads.pop(thread, Spans()), self._launches.pop(thread, Spans())
             nesting = Nesting(ops.starts, ops.durations)
             for index in nesting.order:
-                step = steps[bisect_right(boundaries, ops.starts[index])]
+                step = steps[bisect_right(boundaries, ops.ids[index])]
                 step.add(ops, index, nesting.self_nanos[index], number)
             for start, duration, launch_id in zip(
                 launches.starts, launches.durations, launches.ids, strict=True

@@ -1,9 +1,8 @@
-"""tf.profiler's *.xplane.pb files."""
+"""The *.xplane.pb files of TensorFlow's and JAX's profilers."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -16,6 +15,7 @@ from stepwatch.importers.traces.profile import (
     ProfiledStep,
     Recording,
 )
+from stepwatch.importers.traces.xla import FUNCTIONS, Event, XlaPrograms, hlo_type, is_wrapper
 from stepwatch.wire.v1.payload_pb2 import LANE_COPY, LANE_KERNEL
 from stepwatch.wire.v1.xplane_pb2 import XLine, XPlane, XSpace, XStat
 
@@ -24,23 +24,17 @@ _FILE_START = re.compile(
     rb"\n[\x80-\xff]*[\0-\x7f](?:\x08[\x80-\xff]*[\0-\x7f])?\x12[\0-\x7f][/A-Z]"
 )
 _GPU_PLANE = re.compile(r"/device:(GPU:[0-9]+)")
+_TPU_PLANE = re.compile(r"/device:(TPU:[0-9]+)")
 # One colon and no spaces, unlike the runtime's own `Class::Method` and `Verb: thing`.
 _OP = re.compile(r"([^:\s]+):([A-Z_][^:\s#]*)(?:#.*)?")
 _EAGER_CALL = "EagerLocalExecute: "
 _EAGER_KERNEL = "EagerKernelExecute"
-_FUNCTIONS = ("__inference_", "__forward_", "__backward_")
 _COPY = re.compile(r"mem(?:cpy|set)", re.IGNORECASE)
 _STATS = {
     *("step_num", "is_func", "correlation_id", "tf_op", "profile_start_time"),
     *("kernel_details", "memcpy_details", "memset_details"),
+    *("hlo_op", "run_id", "device_ordinal"),
 }
-
-
-class _Event(NamedTuple):
-    name: str
-    start_nanos: int
-    duration_nanos: int
-    stats: dict[str, int | str]
 
 
 class _Plane:
@@ -60,11 +54,11 @@ class _Plane:
                 values[name] = self._texts.get(value, "") if kind == "ref_value" else value
         return values
 
-    def events(self, line: XLine) -> Iterator[_Event]:
+    def events(self, line: XLine) -> Iterator[Event]:
         for event in line.events:
             name, shared = self._kinds.get(event.metadata_id, ("", {}))
             start = line.timestamp_ns + event.offset_ps // 1000
-            yield _Event(name, start, event.duration_ps // 1000, shared | self.stats(event.stats))
+            yield Event(name, start, event.duration_ps // 1000, shared | self.stats(event.stats))
 
 
 def is_xplane(head: bytes) -> bool:
@@ -83,6 +77,7 @@ def read_xplane(content: bytes) -> Iterator[ProfiledStep]:
     except (DecodeError, UnicodeDecodeError) as error:
         raise BadInputError("it is cut short, or is not an XPlane file") from error
     recording, origin_nanos, is_known = Recording(), 0, False
+    programs = XlaPrograms()
     for message in space.planes:
         plane = _Plane(message)
         origin_nanos = _number(plane.stats(message.stats), "profile_start_time") or origin_nanos
@@ -92,40 +87,58 @@ def read_xplane(content: bytes) -> Iterator[ProfiledStep]:
             for line in message.lines:
                 if line.name.startswith("Stream"):
                     _add_stream(recording, gpu[1], plane.events(line))
+        elif tpu := _TPU_PLANE.match(message.name):
+            is_known = True
+            lines = {line.name: plane.events(line) for line in message.lines}
+            programs.add_device(tpu[1], lines.get("XLA Modules", ()), lines.get("XLA Ops", ()))
         elif message.name.startswith("/host:"):
             is_known = True
             for line in message.lines:
-                _add_thread(recording, line.id, plane.events(line))
+                _add_thread(recording, programs, line.id, plane.events(line))
     if not is_known:
-        raise BadInputError("it is not an XPlane file of a host or a GPU")
+        raise BadInputError("it is not an XPlane file of a host, a GPU or a TPU")
+    programs.record(recording)
     if recording.is_empty():
-        raise BadInputError("it holds no TensorFlow ops (did any run while the profiler was on?)")
+        raise BadInputError(
+            "it holds no TensorFlow ops or XLA ops (did any run while the profiler was on?)"
+        )
     yield from recording.steps(origin_nanos)
 
 
-def _add_stream(recording: Recording, device: str, events: Iterable[_Event]) -> None:
+def _add_stream(recording: Recording, device: str, events: Iterable[Event]) -> None:
     for name, start, duration, stats in events:
         is_copy = "kernel_details" not in stats and (
             "memcpy_details" in stats or "memset_details" in stats or _COPY.match(name)
         )
         op = _OP.fullmatch(str(stats.get("tf_op", "")))
-        label = Label(device, LANE_COPY if is_copy else LANE_KERNEL, name, op[2] if op else "")
+        op_type = op[2] if op else ""
+        if stats.get("hlo_op") and (not op_type or is_wrapper(op_type)):
+            op_type = hlo_type(str(stats["hlo_op"]))
+        label = Label(device, LANE_COPY if is_copy else LANE_KERNEL, name, op_type)
         recording.add_device_op(label, start, duration, _number(stats, "correlation_id") or NO_ID)
 
 
-def _add_thread(recording: Recording, thread: int, events: Iterable[_Event]) -> None:
-    ops: list[tuple[_Event, str]] = []
-    calls: list[_Event] = []
-    kernels: list[_Event] = []
-    functions: list[_Event] = []
+def _add_thread(
+    recording: Recording, programs: XlaPrograms, thread: int, events: Iterable[Event]
+) -> None:
+    ops: list[tuple[Event, str]] = []
+    calls: list[Event] = []
+    kernels: list[Event] = []
+    functions: list[Event] = []
     for event in events:
         name, start, duration, stats = event
+        programs.see(event)
         if (number := _number(stats, "step_num")) is not None:
             recording.add_marker(Marker(start, duration, number))
         elif correlation := _number(stats, "correlation_id"):
             recording.add_launch(thread, start, duration, correlation)
+        elif stats.get("hlo_op"):
+            programs.add_host_op(thread, event)
         elif op := _OP.fullmatch(name):
-            recording.add_host_op(thread, start, duration, op[1], op[2])
+            if is_wrapper(op[2]):
+                programs.add_wrapper(thread, event._replace(name=op[1]), op[2])
+            else:
+                recording.add_host_op(thread, start, duration, op[1], op[2])
             ops.append((event, op[2]))
         elif duration < 0:
             continue
@@ -140,11 +153,11 @@ def _add_thread(recording: Recording, thread: int, events: Iterable[_Event]) -> 
 
 
 def _eager_ops(
-    calls: list[_Event],
-    kernels: list[_Event],
-    functions: list[_Event],
-    ops: list[tuple[_Event, str]],
-) -> Iterable[_Event]:
+    calls: list[Event],
+    kernels: list[Event],
+    functions: list[Event],
+    ops: list[tuple[Event, str]],
+) -> Iterable[Event]:
     """The calls that are ops and have no `name:OpType` event of their own."""
     nesting = Nesting([c.start_nanos for c in calls], [c.duration_nanos for c in calls])
     timed = dict(enumerate(calls))
@@ -162,7 +175,7 @@ def _eager_ops(
         for index in nesting.order[place : place + 1]:
             if calls[index].start_nanos < function.start_nanos + function.duration_nanos:
                 timed.pop(index, None)
-    return [event for event in timed.values() if not event.name.startswith(_FUNCTIONS)]
+    return [event for event in timed.values() if not event.name.startswith(FUNCTIONS)]
 
 
 def _number(stats: dict[str, int | str], name: str) -> int | None:
