@@ -36,6 +36,8 @@ class Rows:
     traces: dict[str, pa.Table]
     debug: dict[str, pa.Table]
     readings: dict[str, pa.Table]
+    # The keys of the steps and samples whose start is the time of a file.
+    file_dated: list[pa.Table]
 
     def count_trace_bytes(self) -> int:
         return sum(table.nbytes for table in self.traces.values())
@@ -73,6 +75,7 @@ class Rows:
             traces,
             _join_by_name([batch.debug for batch in batches]),
             _join_by_name([batch.readings for batch in batches]),
+            [keys for batch in batches for keys in batch.file_dated],
         )
 
 
@@ -98,14 +101,18 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
     keys = step_keys(timed, origins)
     steps, memory = [step_rows(timed, keys)], [memory_rows(timed, keys)]
 
+    file_dated = []
     samples = Level.of(batch["samples"])
     if len(samples):
-        memory.append(memory_rows(samples, step_keys(samples, origins)))
+        keys = step_keys(samples, origins)
+        memory.append(memory_rows(samples, keys))
+        file_dated.append(keys.filter(samples["dated_by_file"]))
 
     tables = {}
     traces = Level.of(batch["traces"])
     if len(traces):
         traces, traced, keys, ids = _distinct(traces, origins)
+        file_dated.append(keys.filter(traced["dated_by_file"]))
         tree = Tree(traces)
         steps.append(step_rows(traced, keys, tree.spans_ms()))
         memory += [memory_rows(traced, keys), peak_rows(tree, keys)]
@@ -130,6 +137,7 @@ def flatten(origins: pa.Table, payloads: Sequence[bytes]) -> Rows:
         tables,
         debug_tables(batch["debug"], origins),
         readings,
+        [own(keys) for keys in file_dated if keys.num_rows],
     )
 
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from stepwatch.consumer.flatten.batch import Rows
+from stepwatch.consumer.write.copies import keep_first_starts
 from stepwatch.consumer.write.debug import write_debug
 from stepwatch.consumer.write.readings import write_readings
 from stepwatch.consumer.write.steps import write_steps
@@ -67,6 +68,7 @@ def write_rows(db: DuckDBPyConnection, rows: Rows, heard_at: datetime | None) ->
 
     Other rows are stored once because their envelope is.
     """
+    rows = keep_first_starts(db, rows)
     db.register("arriving_steps", rows.steps)
     db.register("arriving_memory", rows.memory)
     db.register("arriving_operations", rows.operations)

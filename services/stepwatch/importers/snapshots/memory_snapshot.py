@@ -35,13 +35,13 @@ def read_snapshot(content: Content, place: Placement) -> tuple[Origin, Payload]:
     origin, number = place.profile_origin(None), place.profile_number()
     sample_id = derived_id(origin.job, origin.run, origin.worker, place.phase, number, data)
     # The store knows a diagnosis by its time, and files from one archive can share theirs.
-    at_micros = _find_last_event_micros(snapshot) or max(
-        place.saved_at_micros() - sample_id % _TIE_MICROS, 1
-    )
+    recorded_micros = _find_last_event_micros(snapshot)
+    at_micros = recorded_micros or max(place.saved_at_micros() - sample_id % _TIE_MICROS, 1)
     payload = Payload()
     sample = payload.samples.add(
         id=sample_id, number=number, phase=place.phase, started_at_micros=at_micros
     )
+    sample.dated_by_file = not recorded_micros
     for allocator, device in devices.items():
         sample.memory.add(
             allocator=allocator,

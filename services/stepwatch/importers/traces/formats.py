@@ -42,7 +42,7 @@ def read_traces(
     if is_event_file(content.head) or (place.is_named_as_events and len(content.head) < 32):
         return _logged(content, place.in_log(), note, measured)
     if is_xplane(content.head):
-        return _profiled(list(read_xplane(content.whole())), place)
+        return _profiled(list(read_xplane(content.whole())), place, note)
     if is_chrome_trace(content.head):
         return _chrome(ChromeTrace(content), place, note, measured)
     return None
@@ -58,6 +58,7 @@ def stats_trace(
     origin, start = place.origin(), first_start_micros(stats)
     step = _step(origin, place, number, stats.SerializeToString(deterministic=True))
     step.started_at_micros = start or logged_at_micros or place.saved_at_micros()
+    step.dated_by_file = not (start or logged_at_micros)
     if start:
         measured.add((origin.run, start))
     return origin, Trace(step=step, step_stats=stats)
@@ -85,7 +86,7 @@ def _chrome(
     first = list(islice(rest, _TELLING_EVENTS))
     events = chain(first, rest)
     if not _is_timeline(first):
-        yield from _profiled(list(read_kineto_events(events, trace.header)), place)
+        yield from _profiled(list(read_kineto_events(events, trace.header)), place, note)
         return
     steps = read_timeline(events, SLICE_BYTES)
     # The number in a merged file's name is that of no one step.
@@ -120,12 +121,15 @@ def _timeline(timeline: TimelineStep, place: Placement, number: int | None) -> T
     content = first.SerializeToString(deterministic=True)
     step = _step(origin, place, number, content, timeline.duration_micros)
     step.started_at_micros = start if start >= WALL_CLOCK_MICROS else place.saved_at_micros()
+    step.dated_by_file = start < WALL_CLOCK_MICROS
     step.duration_nanos = timeline.duration_micros * 1000
     for index, stats in enumerate(chain([first], timeline.slices)):
         yield origin, Trace(step=step, index=index, step_stats=stats)
 
 
-def _profiled(steps: list[ProfiledStep], place: Placement) -> Traces:
+def _profiled(steps: list[ProfiledStep], place: Placement, note: Callable[[str], None]) -> Traces:
+    if empty := sum(not step.ops for step in steps):
+        note(f"{empty} of its {len(steps)} step(s) have no ops: the profiler recorded none in them")
     if len(steps) == 1 and steps[0].number is None:
         steps = [replace(steps[0], number=place.profile_number())]
     for profiled in steps:
@@ -138,6 +142,7 @@ def _profiled(steps: list[ProfiledStep], place: Placement) -> Traces:
         step.started_at_micros = profiled.started_at_micros or max(
             place.saved_at_micros() - before_last_micros, 1
         )
+        step.dated_by_file = not profiled.started_at_micros
         if profiled.duration_nanos is not None:
             step.duration_nanos = profiled.duration_nanos
         step.memory.extend(profiled.memory)

@@ -126,7 +126,7 @@ class Heartbeat(_message.Message):
     def __init__(self, at_micros: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ..., exit_code: _Optional[int] = ..., signal: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., started_at_micros: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., command: _Optional[str] = ..., git_commit: _Optional[str] = ..., gpu_model: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory", "traced", "gap_nanos", "sync_wait_nanos")
+    __slots__ = ("id", "number", "phase", "started_at_micros", "duration_nanos", "memory", "traced", "gap_nanos", "sync_wait_nanos", "dated_by_file")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +136,7 @@ class Step(_message.Message):
     TRACED_FIELD_NUMBER: _ClassVar[int]
     GAP_NANOS_FIELD_NUMBER: _ClassVar[int]
     SYNC_WAIT_NANOS_FIELD_NUMBER: _ClassVar[int]
+    DATED_BY_FILE_FIELD_NUMBER: _ClassVar[int]
     id: int
     number: int
     phase: Phase
@@ -145,7 +146,8 @@ class Step(_message.Message):
     traced: bool
     gap_nanos: int
     sync_wait_nanos: int
-    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., traced: bool = ..., gap_nanos: _Optional[int] = ..., sync_wait_nanos: _Optional[int] = ...) -> None: ...
+    dated_by_file: bool
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., started_at_micros: _Optional[int] = ..., duration_nanos: _Optional[int] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., traced: bool = ..., gap_nanos: _Optional[int] = ..., sync_wait_nanos: _Optional[int] = ..., dated_by_file: bool = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("step", "metrics")
