@@ -40,6 +40,9 @@ class Access(Protocol):
     def wait(self, positions: Sequence[Position]) -> list[str]:
         """Block until these are stored and rolled up. Returns why any became dead letters."""
 
+    def deletion_days(self) -> Mapping[str, float | None]:
+        """The holder's `delete_steps_days` and `delete_detail_days`, by those names."""
+
     def drain(self) -> None:
         """Block until all that the topics hold now is stored and rolled up, and alerts are out."""
 

@@ -74,6 +74,9 @@ class LocalAccess:
         self._catch_up()
         return reasons_at(self._store, positions)
 
+    def deletion_days(self) -> Mapping[str, float | None]:
+        return self._schedule.deletion_days()
+
     def drain(self) -> None:
         self._catch_up()
         self._schedule.notify_now()

@@ -96,6 +96,11 @@ class RemoteAccess:
     def wait(self, positions: Sequence[Position]) -> list[str]:
         return self._wait([{"topic": t, "partition": n, "offset": o} for (t, n), o in positions])
 
+    def deletion_days(self) -> Mapping[str, float | None]:
+        # A token that may only publish can use no other route that knows them.
+        reply = with_retries(partial(self._post, "/v1/wait", {"positions": []}))
+        return dict(json.loads(reply.body).get("deletion_days", {}))
+
     def drain(self) -> None:
         self._wait(None)
 

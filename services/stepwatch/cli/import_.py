@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from stepwatch.cli.options import Data, Kafka, Url
 from stepwatch.cli.output import say
 from stepwatch.client.delivery.retry import with_retries
 from stepwatch.errors import BadInputError, BusyError, UsageError
+from stepwatch.importers.files import Piece
 from stepwatch.importers.folders import Selection
 from stepwatch.importers.traces.placement import Labels
 from stepwatch.settings import load
@@ -42,12 +44,15 @@ def import_files(
 ) -> None:
     """Publish traces, memory snapshots, step tables and operations; return once they are stored."""
     from stepwatch.access.connect import connect
+    from stepwatch.cli.import_summary import read_alerts, summarize, warn_of_deletion
+    from stepwatch.cli.import_tally import Tally
 
     settings = load(data=data, url=url, kafka=kafka)
     labels = _labels(job, run, worker, phase)
     selection = Selection(paths, labels)
     if not selection.files:
         raise BadInputError(f"there are no files in {', '.join(map(str, paths))}")
+    tally = Tally(None if no_wait else settings.alerts)
     with ExitStack() as stack:
         if settings.kafka is None:
             access = stack.enter_context(connect(settings))
@@ -56,10 +61,13 @@ def import_files(
             publisher = Transport.of(settings).publisher()
             access = None
         with closing(publisher):
-            positions, failures = _publish(selection, publisher)
-        refused = []
+            positions, failures = _publish(selection, publisher, tally.add)
+        tally.flush()
+        refused, alerts, deletion_days = [], None, {}
         if positions and not no_wait:
-            refused = (access or stack.enter_context(connect(settings))).wait(positions)
+            access = access or stack.enter_context(connect(settings))
+            refused = access.wait(positions)
+            alerts, deletion_days = read_alerts(access, tally), dict(access.deletion_days())
     for reason in refused:
         say(f"stepwatch: a step went to dead_letters: {reason}")
     _list("No step stats in {} event file(s)", selection.without_steps)
@@ -67,6 +75,8 @@ def import_files(
     if positions:
         wanted = len(selection.files) - len(selection.without_steps) - len(selection.passed_over)
         say(f"{'Published' if no_wait else 'Imported'} {wanted - failures} of {wanted} file(s).")
+        for line in (*summarize(tally, alerts), *warn_of_deletion(tally, deletion_days)):
+            say(line)
     elif not failures:
         raise BadInputError(f"there are no steps in {', '.join(map(str, paths))}")
     if failures or refused:
@@ -98,7 +108,9 @@ def _labels(job: str, run: str | None, worker: str | None, phase: str | None) ->
         raise UsageError(str(error)) from error
 
 
-def _publish(selection: Selection, publisher: Publisher) -> tuple[list[Position], int]:
+def _publish(
+    selection: Selection, publisher: Publisher, count: Callable[[Piece], None]
+) -> tuple[list[Position], int]:
     """A bad file is named and counted, and the others go on."""
     from rich.console import Console
     from rich.progress import track
@@ -120,6 +132,7 @@ def _publish(selection: Selection, publisher: Publisher) -> tuple[list[Position]
             for piece in selection.read(path, partial(_tell, path)):
                 envelope = sealer.seal(piece.origin, piece.topic, piece.payload)
                 positions += with_retries(partial(publisher.publish, [envelope]), _tell_of_wait)
+                count(piece)
         except BadInputError as error:
             _tell(path, str(error))
             failures += 1

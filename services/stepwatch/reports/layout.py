@@ -18,6 +18,7 @@ from stepwatch.reports.sites import MemorySite
 from stepwatch.reports.summary import Summary
 from stepwatch.terminal import Figure, sparkline
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
+from stepwatch.wire.clocks import is_dated
 from stepwatch.wire.frames import name_line
 
 _Row = dict[str, str | None]
@@ -53,8 +54,8 @@ def runs_table(runs: Sequence[Run]) -> Table:
             "job": run.job,
             "run": run.run,
             "status": run.status,
-            "started (UTC)": _time(run.started_at),
-            "length": Figure(format_seconds((run.last_seen_at - run.started_at).total_seconds())),
+            "started (UTC)": _time(run.started_at) if is_dated(run.started_at) else None,
+            "length": _length(run) if is_dated(run.started_at) else None,
             "workers": _count(run.workers),
             "tags": " ".join(f"{key}={value}" for key, value in run.tags.items()) or None,
             "error": run.error,
@@ -278,6 +279,10 @@ def _bytes(value: float | None) -> Figure | None:
 
 def _count(value: int) -> Figure:
     return Figure(f"{value:,}")
+
+
+def _length(run: Run) -> Figure:
+    return Figure(format_seconds((run.last_seen_at - run.started_at).total_seconds()))
 
 
 def _time(at: datetime) -> str:

@@ -67,7 +67,7 @@ class Schedule:
         retaining = _Job(
             "retention",
             settings.retention_seconds,
-            lambda: self._retention.run(ages, datetime.now(UTC)),
+            lambda: self._retention.run(ages, datetime.now(UTC), waits_for_rules=True),
         )
         most_bytes = settings.dead_letters_mb << 20
         self._evicting = _Job("dead_letters", 10, lambda: evict(store, most_bytes))
@@ -116,6 +116,10 @@ class Schedule:
             archive_steps=self._ages.archive_steps if steps_days is None else steps_days,
         )
         return self._retention.run(ages, datetime.now(UTC))
+
+    def deletion_days(self) -> dict[str, float | None]:
+        ages = self._ages
+        return {"delete_steps_days": ages.delete_steps, "delete_detail_days": ages.delete_detail}
 
     def delete_run(self, job: str, run: str) -> None:
         # In this order, rollups go on while it waits for a slow pass of the rules.

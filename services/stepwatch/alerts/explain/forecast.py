@@ -59,13 +59,31 @@ def count_seconds_left(growth: Growth) -> float | None:
     return room / (growth.bytes_per_second * growth.approach_ratio)
 
 
+def forecast_from_end(growth: Growth, later_seconds: float) -> Forecast:
+    """For a log that ends this long after the look that found the growth."""
+    seconds = count_seconds_left(growth)
+    if seconds is None or not growth.limit_bytes:
+        return forecast(growth, False, None)
+    shares = 1, growth.fastest_share, growth.slowest_share
+    likely, earliest, latest = (max(seconds / share - later_seconds, 0) for share in shares)
+    when = "by the end of the log"
+    if likely >= 1:
+        spread = f"{format_seconds(earliest)} to {format_seconds(latest)}"
+        when = f"about {format_seconds(likely)} after the log ends ({spread})"
+    words = f"It reaches its limit of {format_bytes(growth.limit_bytes)} {when}."
+    return Forecast(words, (likely, earliest, latest))
+
+
 def forecast(growth: Growth, has_clock: bool, pool: Pool | None) -> Forecast:
+    """Without a clock, readings are a second apart."""
     if not growth.limit_bytes:
         return Forecast("Its limit is unknown.")
     room = max(growth.limit_bytes - growth.level_bytes, 0)
     words = f"It reaches its limit of {format_bytes(growth.limit_bytes)} in about"
     seconds = count_seconds_left(growth)
     if seconds is None or not has_clock:
+        if seconds is not None and growth.bytes_per_step is None:
+            return Forecast(f"{words} {seconds:,.0f} readings.")
         rate = (growth.bytes_per_step or 0) * growth.approach_ratio
         return Forecast(f"{words} {room / rate:,.0f} steps." if rate > 0 else "")
     fastest, slowest = growth.fastest_share, max(growth.slowest_share, 0.01)

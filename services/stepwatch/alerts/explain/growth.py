@@ -8,9 +8,10 @@ from typing import Any
 from stepwatch.alerts.contract import Context, Finding, Key, Series, as_time
 from stepwatch.alerts.episodes import key_of
 from stepwatch.alerts.explain import cause, sites
-from stepwatch.alerts.explain.forecast import IN_POOL, Pool, forecast, read_pools
+from stepwatch.alerts.explain.forecast import IN_POOL, Pool, forecast, forecast_from_end, read_pools
 from stepwatch.alerts.growth.detector import Growth, Look
 from stepwatch.units import format_bytes, format_seconds
+from stepwatch.wire.clocks import ELAPSED_METHOD, FIRST_DATE, Clock
 from stepwatch.wire.times import WALL_CLOCK_MICROS
 
 _CRITICAL_SECONDS = 86_400
@@ -33,6 +34,9 @@ _KEPT_BY_PHASE = """
           AND step IS NOT NULL AND held_bytes IS NOT NULL
         WINDOW earlier AS (ORDER BY started_at)
     ) GROUP BY phase"""
+_ELAPSED_ENDS = """
+    SELECT worker, phase, allocator, epoch(max(started_at)) FROM step_memory
+    WHERE job = ? AND run = ? AND started_at < ? AND method = ? GROUP BY ALL"""
 
 
 @dataclass
@@ -62,6 +66,7 @@ def explain_leaks(context: Context, found: Sequence[Finding | Leak]) -> Iterator
     places, pools = list(shared), read_pools(context.db, list(shared.values()))
     pools = {places[number]: pool for number, pool in pools.items()}
     has_evidence = cache(lambda job, run: cause.has_evidence(context.db, job, run))
+    read_ends = cache(lambda job, run: _read_elapsed_ends(context, job, run))
     searches = 0
     for place, leak in enumerate(found):
         if isinstance(leak, Finding):
@@ -79,7 +84,14 @@ def explain_leaks(context: Context, found: Sequence[Finding | Leak]) -> Iterator
         ):
             searches += 1
             known = _find_cause(context, leak) if searches <= _SEARCHES_AT_ONCE else None
-        yield _describe(leak, pools.get(place), known)
+        end = None if leak.has_clock else read_ends(*leak.series[:2]).get(leak.series[2:5])
+        yield _describe(leak, pools.get(place), known, end)
+
+
+def _read_elapsed_ends(context: Context, job: str, run: str) -> dict[tuple[str, ...], float]:
+    """The last time of each series whose times count from the start of its log."""
+    rows = context.db.execute(_ELAPSED_ENDS, [job, run, FIRST_DATE, ELAPSED_METHOD]).fetchall()
+    return {row[:3]: row[3] for row in rows}
 
 
 def add_diagnoses(context: Context) -> Iterator[Finding]:
@@ -124,15 +136,24 @@ def _move_to_leaking_phase(context: Context, leak: Leak) -> Leak:
     return replace(leak, series=series._replace(phase=phase), growth=growth)
 
 
-def _describe(leak: Leak, pool: Pool | None, found: str | None) -> Finding:
-    series, growth, now = leak.series, leak.growth, leak.look.seconds
-    per_hour = (growth.bytes_per_second or 0) * 3600 if leak.has_clock else 0
-    unit = f"{series.phase} step" if leak.has_two_phases else "step"
+def list_rates(growth: Growth, clock: Clock, unit: str = "step") -> list[str]:
     rates = [f"{format_bytes(growth.bytes_per_step)} a {unit}"] if growth.bytes_per_step else []
-    rates += [f"{format_bytes(per_hour)} an hour"] if per_hour else []
+    if growth.bytes_per_second and clock != "none":
+        rates.append(f"{format_bytes(growth.bytes_per_second * 3600)} an hour")
+    elif growth.bytes_per_second and not rates:
+        rates.append(f"{format_bytes(growth.bytes_per_second)} a reading")
+    return rates
+
+
+def _describe(leak: Leak, pool: Pool | None, found: str | None, end: float | None) -> Finding:
+    """`end` is that of a log whose times have no date."""
+    series, growth, now = leak.series, leak.growth, leak.look.seconds
+    clock: Clock = "dated" if leak.has_clock else "none" if end is None else "elapsed"
+    per_hour = (growth.bytes_per_second or 0) * 3600 if clock != "none" else 0
+    rates = list_rates(growth, clock, f"{series.phase} step" if leak.has_two_phases else "step")
     if growth.onset_step is not None and not growth.steps_have_restarted:
         since = f"since step {growth.onset_step}"
-    elif leak.has_clock:
+    elif clock != "none":
         since = f"for {format_seconds(now - growth.onset_seconds)}"
     else:
         since = f"to {format_bytes(growth.grown_bytes)} in all"
@@ -141,8 +162,12 @@ def _describe(leak: Leak, pool: Pool | None, found: str | None) -> Finding:
     opening = f"{series.allocator} memory ({growth.measure}) has grown by {rate}{comma} {since}."
     others = leak.other_workers
     sharing = f"{others} other worker(s) share it." if others else "No other worker shows it."
-    ahead = forecast(growth, leak.has_clock, pool)
-    times = [as_time(now + seconds) for seconds in ahead.seconds] if ahead.seconds else [None] * 3
+    if end is None:
+        ahead = forecast(growth, leak.has_clock, pool)
+    else:
+        ahead = forecast_from_end(growth, end - now)
+    dated = ahead.seconds if leak.has_clock else None
+    times = [as_time(now + seconds) for seconds in dated] if dated else [None] * 3
     lasting: dict[str, Any] = {
         "phase": series.phase,
         "allocator": series.allocator,

@@ -20,6 +20,7 @@ from stepwatch.alerts.growth.history import (
     POINT_LIMIT,
     POINT_PEAK,
     POINT_STEP,
+    SECONDS,
     Floats,
     History,
 )
@@ -64,9 +65,9 @@ class Detector:
         with np.errstate(all="ignore"):
             if len(points):
                 history.extend(points)
-            is_long = (
-                history.count >= c.MIN_POINTS and max(history.count, history.steps) >= c.MIN_STEPS
-            )
+            seconds = -history.read()[SECONDS, 0] if history.count else 0
+            steps = history.steps or seconds / c.SECONDS_PER_STEP
+            is_long = history.count >= c.MIN_POINTS and max(history.count, steps) >= c.MIN_STEPS
             if self.state == "firing" or (is_long and self.state == "quiet"):
                 return None
             if self.state == "pending":

@@ -23,9 +23,8 @@ from stepwatch.alerts.contract import (
 from stepwatch.alerts.explain.forecast import IN_POOL, count_seconds_left
 from stepwatch.alerts.explain.growth import Leak, add_diagnoses, explain_leaks
 from stepwatch.alerts.growth.detector import Detector, Look, feed
+from stepwatch.alerts.growth.verdict import is_firing
 
-# Samples outside a service are mostly of a job that is loading its model or its data.
-_LEAST_SAMPLED_SECONDS = 60
 _REMARKS = {
     "too_short": "is too short to judge",
     "rises_but_too_short": "rises, but is too short to judge",
@@ -88,15 +87,15 @@ class MemoryGrowth(Rule):
     def _start(self, series: Series, state: RuleState, context: Context) -> Detector:
         alert = context.alerts.get(Key(*series[:3], None, None, self.name))
         suspect = state.get(series[:3])
-        is_firing = (
+        is_open = (
             alert is not None
             and (alert.state, alert.allocator) == ("firing", series.allocator)
             and series.has_steps == (alert.fired_step is not None)
             and not (suspect and any(suspect.looks.values()))
         )
-        if is_firing:
+        if is_open:
             state.setdefault(series[:3], Suspect()).looks[series] = None
-        detector = state[series] = Detector(is_firing)
+        detector = state[series] = Detector(is_open)
         return detector
 
     def _combine(
@@ -115,7 +114,7 @@ class MemoryGrowth(Rule):
             return Finding(key, "quiet", look.seconds, look.step)
         least_bytes = context.settings_for(job).memory_growth.least_bytes
         leaks = [
-            Leak(self.name, each, seen, seen.growth, _is_firing(each, seen, least_bytes))
+            Leak(self.name, each, seen, seen.growth, is_firing(each, seen, least_bytes))
             for each, seen in looks.items()
             if seen and seen.growth
         ]
@@ -136,14 +135,6 @@ class MemoryGrowth(Rule):
         leak.has_two_phases = other_phase in state
         leak.other_workers = len(growing - {worker})
         return leak
-
-
-def _is_firing(series: Series, look: Look, least_bytes: int) -> bool:
-    assert look.growth is not None
-    is_loading = not series.has_steps and series.phase == "train"
-    if is_loading and 0 < look.seconds - look.growth.onset_seconds < _LEAST_SAMPLED_SECONDS:
-        return False
-    return look.state == "firing" and look.growth.grown_bytes >= least_bytes
 
 
 def _rank(leak: Leak) -> tuple[object, ...]:

@@ -7,9 +7,10 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.errors import BadInputError
 from stepwatch.store.archive import catalog, unlisted
-from stepwatch.store.archive.catalog import Table, quote
+from stepwatch.store.archive.catalog import File, Table, quote
 from stepwatch.store.archive.writer import write_file
 from stepwatch.store.database import Store
+from stepwatch.wire.clocks import FIRST_DATE, is_dated
 
 _TABLES_OF_RUNS = """
     SELECT schema_name || '.' || table_name FROM duckdb_columns()
@@ -28,9 +29,14 @@ _MARK_STALE = """
     INSERT INTO internal.stale_minutes BY NAME
     SELECT DISTINCT job, run, worker, phase, window_end, true AS has_steps, true AS has_memory
     FROM (FROM rollup_latency UNION ALL BY NAME FROM rollup_memory)
-    WHERE job = ? AND run = ? AND window_minutes = 1"""
-_EXPIRED = """
-    SELECT job, run FROM runs WHERE last_seen_at < date_trunc('day', ?) - INTERVAL 1 MINUTE"""
+    WHERE {} AND window_minutes = 1"""
+# Rows with no date are as old as the last time that any of their run's were stored.
+_UNDATED = """
+    SELECT job, run FROM internal.workers WHERE started_at < $first_date
+    GROUP BY ALL HAVING max(stored_at) {} date_trunc('day', $before)"""
+_EXPIRED = f"""
+    SELECT job, run FROM runs WHERE last_seen_at < date_trunc('day', $before) - INTERVAL 1 MINUTE
+    EXCEPT ({_UNDATED.format(">=")})"""
 
 
 def delete_run(db: DuckDBPyConnection, store: Store, job: str, run: str) -> None:
@@ -42,29 +48,51 @@ def delete_run(db: DuckDBPyConnection, store: Store, job: str, run: str) -> None
     if ("running",) in statuses:
         raise BadInputError(f"run {run} of job {job} is still running")
     unlisted.delete_run(store, job, run)
-    db.execute(_MARK_STALE, [job, run])
     its_own = f"job = {quote(job)} AND run = {quote(run)}"
-    for file in catalog.list_files(db):
-        table, rows = catalog.TABLES[file.name], catalog.scan(catalog.find_folder(db), [file.path])
-        if "run" in table.owner and db.execute(f"FROM {rows} WHERE {its_own} LIMIT 1").fetchall():
-            others = f"FROM {rows} WHERE NOT ({its_own})"
-            rest = write_file(store, db, table, file.first_at.date(), others)
-            catalog.replace_files(db, table, [file.path], rest)
+    db.execute(_MARK_STALE.format(its_own))
+    _delete_archived(db, store, catalog.list_files(db), its_own)
     db.execute("CREATE TEMP TABLE doomed AS SELECT ? AS job, ? AS run", [job, run])
     _delete_doomed(db)
+
+
+def _delete_archived(
+    db: DuckDBPyConnection, store: Store, files: Sequence[File], condition: str
+) -> None:
+    for file in files:
+        table, rows = catalog.TABLES[file.name], catalog.scan(catalog.find_folder(db), [file.path])
+        if "run" in table.owner and db.execute(f"FROM {rows} WHERE {condition} LIMIT 1").fetchall():
+            others = f"FROM {rows} WHERE NOT ({condition})"
+            rest = write_file(store, db, table, file.first_at.date(), others)
+            catalog.replace_files(db, table, [file.path], rest)
+
+
+def drop_undated(
+    db: DuckDBPyConnection, store: Store, tables: Sequence[Table], before: datetime
+) -> None:
+    """Runs of any age share the files of rows with no date, so those are written again."""
+    runs = db.execute(_UNDATED.format("<"), {"first_date": FIRST_DATE, "before": before}).fetchall()
+    if not runs:
+        return
+    names = ", ".join(f"({quote(job)}, {quote(run)})" for job, run in runs)
+    expired = f"(job, run) IN (SELECT (job, run) FROM (VALUES {names}) AS expired (job, run))"
+    if any(table.name in ("rollup_latency", "rollup_memory") for table in tables):
+        db.execute(_MARK_STALE.format(f"{expired} AND window_end < ?"), [FIRST_DATE])
+    files = [file for table in tables for file in catalog.list_files(db, table.name)]
+    _delete_archived(db, store, [file for file in files if not is_dated(file.last_at)], expired)
 
 
 def drop_files(db: DuckDBPyConnection, tables: Sequence[Table], before: datetime) -> None:
     """Whole UTC days go at once, so that no trace is left with only some of its parts."""
     for table in tables:
-        files = catalog.list_files(db, table.name)
+        files = [file for file in catalog.list_files(db, table.name) if is_dated(file.last_at)]
         if old := [file.path for file in files if file.last_at.date() < before.date()]:
             catalog.replace_files(db, table, old)
 
 
 def drop_runs(db: DuckDBPyConnection, before: datetime) -> None:
     """Forget the runs whose every day `drop_files` has dropped."""
-    db.execute(f"CREATE TEMP TABLE doomed AS {_EXPIRED}", [before])
+    params = {"before": before, "first_date": FIRST_DATE}
+    db.execute(f"CREATE TEMP TABLE doomed AS {_EXPIRED}", params)
     if db.execute("FROM doomed LIMIT 1").fetchall():
         _delete_doomed(db)
 

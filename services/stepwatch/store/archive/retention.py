@@ -81,8 +81,11 @@ class Retention:
         self._readers_seconds = readers_seconds
         self._lock = threading.Lock()
 
-    def run(self, ages: Ages, now: datetime) -> Counter[str]:
-        """Returns how many rows of each table moved. Each slice is one transaction."""
+    def run(self, ages: Ages, now: datetime, waits_for_rules: bool = False) -> Counter[str]:
+        """Returns how many rows of each table moved. Each slice is one transaction.
+
+        An import may be old as it arrives. With `waits_for_rules`, it stays until they read it.
+        """
         moved: Counter[str] = Counter()
         steps_end = _before(now, ages.delete_steps)
         detail_end = max(_before(now, ages.delete_detail), steps_end)
@@ -92,10 +95,11 @@ class Retention:
                 (catalog.SUMMARIES, ages.archive_steps, steps_end),
             ):
                 for group in groups:
+                    only = self._select_evaluated(group) if waits_for_rules else "true"
                     for part in self._plan(group, max(_before(now, days), end)):
-                        moved += self._try_move(group, part)
+                        moved += self._try_move(group, part._replace(only=only))
                     if end > _EPOCH:
-                        self._commit(partial(deletion.drop_files, tables=group, before=end), group)
+                        self._commit(partial(self._drop, group=group, before=end), group)
                 if end > _EPOCH:
                     unlisted.drop_days(self._store, list(chain(*groups)), end)
             if steps_end > _EPOCH:
@@ -122,14 +126,22 @@ class Retention:
         with self._store.cursor() as db:
             if (cutoff := size.find_cutoff(db, most_mb << 20, now)) is None:
                 return moved
-            [(batch,)] = db.execute(_LAST_EVALUATED).fetchall()
-            batched = {name for (name,) in db.execute(_BATCHED).fetchall()}
-        evaluated = f"coalesce(batch, 0) <= {batch}"
         for group in (*catalog.DETAIL, *catalog.SUMMARIES):
-            only = evaluated if all(table.name in batched for table in group) else "true"
+            only = self._select_evaluated(group)
             for part in self._plan(group, cutoff):
                 moved += self._try_move(group, part._replace(only=only))
         return moved
+
+    def _select_evaluated(self, group: Sequence[Table]) -> str:
+        with self._store.cursor() as db:
+            [(batch,)] = db.execute(_LAST_EVALUATED).fetchall()
+            batched = {name for (name,) in db.execute(_BATCHED).fetchall()}
+        is_read = all(table.name in batched for table in group)
+        return f"coalesce(batch, 0) <= {batch}" if is_read else "true"
+
+    def _drop(self, db: DuckDBPyConnection, group: Sequence[Table], before: datetime) -> None:
+        deletion.drop_files(db, group, before)
+        deletion.drop_undated(db, self._store, group, before)
 
     def _free_room(self) -> None:
         """If another transaction is in the way, one of the checkpoints of ingest does it later."""

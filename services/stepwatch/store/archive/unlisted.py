@@ -19,6 +19,7 @@ from stepwatch.store.archive.catalog import Table, quote
 from stepwatch.store.archive.sorted_parquet import write_sorted
 from stepwatch.store.archive.writer import remove_file, sync
 from stepwatch.store.database import Store
+from stepwatch.wire.clocks import FIRST_DATE
 
 _KNOWN = "SELECT path FROM internal.written_files UNION SELECT path FROM internal.archive_files"
 _FILE = re.compile(catalog.FILE_PATTERN)
@@ -41,7 +42,10 @@ def remove(paths: Iterable[Path]) -> None:
 
 def drop_days(store: Store, tables: Sequence[Table], before: datetime) -> None:
     names, first_kept = {table.name for table in tables}, f"day={before.date()}"
-    remove(p for p in find(store) if p.parts[-3] in names and p.parent.name < first_kept)
+    old = [p for p in find(store) if p.parts[-3] in names and p.parent.name < first_kept]
+    # Rows with no date were stored before their file was written, and no more is known of them.
+    first_dated = f"day={FIRST_DATE.date()}"
+    remove(p for p in old if p.parent.name >= first_dated or p.stat().st_mtime < before.timestamp())
 
 
 def delete_run(store: Store, job: str, run: str) -> None:

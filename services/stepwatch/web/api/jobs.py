@@ -10,4 +10,7 @@ class Jobs(Protocol):
     def retain_now(self, detail_days: float | None, steps_days: float | None) -> dict[str, int]:
         """A retention pass. Returns the rows that it moved, by table."""
 
+    def deletion_days(self) -> dict[str, float | None]:
+        """The ages at which rows are deleted, by the names of their settings."""
+
     def delete_run(self, job: str, run: str) -> None: ...

@@ -25,6 +25,9 @@ class Waited(BaseModel):
     done: bool = Field(description="False if the time ran out first.")
     refused: list[str] = Field([], description="The reasons for those that became dead letters.")
     problem: str | None = Field(None, description="Why ingest has stopped, if it has.")
+    deletion_days: dict[str, float | None] = Field(
+        {}, description="Once done: the ages at which rows are deleted, by their settings' names."
+    )
 
 
 def progress_routes(consumer: Consumer, store: Store, jobs: Jobs) -> APIRouter:
@@ -46,6 +49,7 @@ def progress_routes(consumer: Consumer, store: Store, jobs: Jobs) -> APIRouter:
             return Waited(done=False, refused=[], problem=consumer.problem)
         if body.run_jobs:
             jobs.run_now()
-        return Waited(done=True, refused=reasons_at(store, positions), problem=None)
+        refused = reasons_at(store, positions)
+        return Waited(done=True, refused=refused, problem=None, deletion_days=jobs.deletion_days())
 
     return router

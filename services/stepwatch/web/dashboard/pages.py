@@ -17,6 +17,7 @@ from stepwatch.store.database import Store
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.web.api.status import Ingest
 from stepwatch.web.dashboard.sql.drafts import Drafts
+from stepwatch.wire.clocks import is_dated
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {
@@ -44,6 +45,8 @@ def clamp_page(page: int, size: int, total: int) -> int:
 
 
 def _format_age(moment: datetime) -> str:
+    if not is_dated(moment):
+        return "no date"
     seconds = (datetime.now(UTC) - moment).total_seconds()
     if abs(seconds) > 14 * 86_400:
         return f"{moment:%Y-%m-%d}"
@@ -69,6 +72,7 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, pairs=lambda names: [(name, name) for name in names])
+_TEMPLATES.tests.update(dated=is_dated)
 _TEMPLATES.filters.update(
     bytes=_or_unknown(format_bytes),
     ms=_or_unknown(format_ms),

@@ -6,6 +6,8 @@ from datetime import timedelta
 from stepwatch.reports.runs import Run
 from stepwatch.web.dashboard.fleet import choose_sparkline, draw_sparkline
 from stepwatch.web.dashboard.pages import Pages
+from stepwatch.web.dashboard.run.view import Axis
+from stepwatch.wire.clocks import ELAPSED_METHOD, Clock, is_dated
 
 MOST_NAMES = 1000
 
@@ -14,7 +16,7 @@ _RECENTLY = timedelta(minutes=2)
 
 _KINDS = f"""
     SELECT list(worker ORDER BY length(worker), worker)[:{MOST_NAMES}] AS workers,
-           count(last_step_at) > 0 AS has_steps,
+           count(last_step_at) > 0 AS has_steps, count(last_step) > 0 AS has_step_numbers,
            count(*) FILTER (has_operations) > 0 AS has_operations,
            list(DISTINCT if(trains, 'train', 'infer'))
                FILTER (last_step_at IS NOT NULL) AS stepping,
@@ -39,6 +41,7 @@ _METRICS = f"""
     GROUP BY phase"""
 _OPERATIONS_PHASES = """
     SELECT DISTINCT phase FROM operations WHERE job = $job AND run = $run AND phase IS NOT NULL"""
+_ELAPSED = "SELECT 1 FROM step_memory WHERE job = $job AND run = $run AND method = $method LIMIT 1"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,19 @@ class Choices:
     devices: list[str]
     has_steps: bool
     has_operations: bool
+    has_step_numbers: bool
+    clock: Clock
+
+    @property
+    def axes(self) -> list[tuple[Axis, str]]:
+        """Each with its label, the default first."""
+        step: list[tuple[Axis, str]] = [("step", "step")]
+        if self.clock == "dated":
+            return [("time", "time (UTC)"), *step]
+        step = step if self.has_step_numbers else []
+        if self.clock == "elapsed":
+            return [("time", "time since the start"), *step]
+        return [*step, ("time", "reading")]
 
     def choose_metric(self, phase: str, wanted: str) -> str:
         """Another phase has other metrics, so a choice that it lacks gives way to its first."""
@@ -81,4 +97,12 @@ def read_choices(pages: Pages, run: Run) -> Choices:
         devices=kinds["devices"] or [],
         has_steps=kinds["has_steps"],
         has_operations=kinds["has_operations"],
+        has_step_numbers=kinds["has_step_numbers"],
+        clock=_read_clock(pages, run),
     )
+
+
+def _read_clock(pages: Pages, run: Run) -> Clock:
+    if is_dated(run.started_at):
+        return "dated"
+    return "elapsed" if pages.rows(_ELAPSED, **run.key, method=ELAPSED_METHOD) else "none"

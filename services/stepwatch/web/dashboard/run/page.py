@@ -48,18 +48,18 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             if pages.rows(_KNOWN, job=job, run=run):
                 raise
             return pages.render("run_unknown.html", job=job, run=run, reason=str(error))
-        axis = axis or ("time" if View.has_clock(found) else "step")
+        choices = read_choices(pages, found)
+        axis = axis or choices.axes[0][0]
         wanted = View(found, worker, phase, allocator, axis, metric, read_zoom(low, high))
         if wanted.zoom and zoom_axis not in (None, axis):
             # The charts read the zoom from the address, so it has to leave that too.
             return RedirectResponse(link("run", **replace(wanted, zoom=None).params()), 303)
-        return pages.render("run.html", **_read_page(pages, wanted, step))
+        return pages.render("run.html", **_read_page(pages, wanted, choices, step))
 
 
-def _read_page(pages: Pages, wanted: View, step: str) -> dict[str, Any]:
+def _read_page(pages: Pages, wanted: View, choices: Choices, step: str) -> dict[str, Any]:
     run, now = wanted.run, datetime.now(UTC)
     cards = find_trouble(pages, run, wanted.worker)
-    choices = read_choices(pages, run)
     view = _fill_in(wanted, cards, choices)
     # The pace of a long run takes as long as all of the tables.
     paces, tables = side_by_side(

@@ -12,7 +12,13 @@ const UNITS = {
 const VIEW = ["phase", "allocator", "axis", "metric", "worker"];
 const TIMEOUT_MS = 60_000;
 const charts = [...document.querySelectorAll(".chart")];
-const byTime = charts[0]?.dataset.axis === "time";
+const { axis: axisName, clock, seconds } = charts[0]?.dataset ?? {};
+const byDate = axisName === "time" && clock === "dated";
+// Times with no date count from the year 2000. Readings with no time are a second apart from then.
+const isUndated = axisName === "time" && !byDate;
+const ORIGIN_MS = Date.UTC(2000, 0, 1);
+const ELAPSED = [[3_600_000, " h"], [60_000, " min"], [1000, " s"]];
+const [xSize, xUnit] = clock === "elapsed" ? (ELAPSED.find(([ms]) => seconds * 1000 >= 3 * ms) ?? ELAPSED.at(-1)) : [1000, ""];
 const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 // Under each chart, for what it cannot draw: that it is empty, stale or simplified.
 const notes = new Map(charts.map((chart) => [chart, element("p", { className: "muted text chart-note" })]));
@@ -25,8 +31,8 @@ let loading;
 // The library reads tags in text, so a name's own are written as entities.
 const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 // It would show numbers as local time, and reads and writes text as it stands.
-const toAxis = (x) => (byTime ? new Date(x).toISOString().slice(0, -1) : x);
-const fromAxis = (x) => (typeof x === "string" ? Date.parse(withTime(x).replace(" ", "T") + "Z") : x);
+const toAxis = (x) => (byDate ? new Date(x).toISOString().slice(0, -1) : isUndated ? (x - ORIGIN_MS) / xSize : x);
+const fromAxis = (x) => (typeof x === "string" ? Date.parse(withTime(x).replace(" ", "T") + "Z") : isUndated ? ORIGIN_MS + x * xSize : x);
 const withTime = (text) => text + "0000-01-01 00:00:00".slice(text.length);
 
 function colour(name) {
@@ -223,7 +229,7 @@ function draw(chart, points, zoom) {
     font: { color: colour("muted"), family: "system-ui, sans-serif", size: 11 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    xaxis: { ...axis, visible: axis.visible || Boolean(zoom), type: byTime ? "date" : "linear", range: zoom?.map(toAxis), separatethousands: true, exponentformat: "none" },
+    xaxis: { ...axis, visible: axis.visible || Boolean(zoom), type: byDate ? "date" : "linear", ticksuffix: isUndated ? xUnit : "", range: zoom?.map(toAxis), separatethousands: true, exponentformat: "none" },
     yaxis: {
       ...axis,
       visible: lines.length > 0,
