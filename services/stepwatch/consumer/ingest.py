@@ -17,7 +17,7 @@ from stepwatch.consumer.write.batch import write_rows
 from stepwatch.errors import BadInputError
 from stepwatch.topics.contract import Message
 from stepwatch.wire import envelope as wire
-from stepwatch.wire.v1.envelope_pb2 import Envelope
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS, Envelope
 
 # Of decompressed payloads, which makes just under two of DuckDB's row groups of nodes. It writes a
 # whole group straight to its file, at a third of the cost of going through its log. A batch of just
@@ -28,6 +28,9 @@ CHUNK_BYTES = 12 << 20
 # Of rows. A batch of TensorFlow's steps makes about 50 MiB. One of bare nodes whose names never
 # repeat, as from a timeline, makes several times that, and is written in several goes.
 WRITE_BYTES = 60 << 20
+# Of large payloads on the steps topic, as from an imported table: about one row group of steps.
+# A step's rows take nine times its bytes, since each repeats its names and none is shared.
+STEPS_BATCH_BYTES = 8 << 20
 _UNOPENED = -1
 
 
@@ -94,12 +97,16 @@ class _Batch:
         easy = rows[small[rows] > 0]
         if payloads := open_small(self._envelopes["payload"].take(easy)):
             self._payloads[easy], self._sizes[easy] = np.array(payloads, object), small[easy]
-        size = weight = 0
+        size = weight = steps_size = 0
         for place in np.flatnonzero(self._sizes[rows] == _UNOPENED).tolist():
             row = int(rows[place])
             weight += self._open_one(row, int(costs[row]))
-            size += len(self._payloads[row] or b"")
-            if size >= BATCH_BYTES or weight + small_weights[place] >= MOST_ITEMS:
+            added = len(self._payloads[row] or b"")
+            size += added
+            if self._envelopes["topic"][row].as_py() == TOPIC_STEPS:
+                steps_size += added
+            is_full = size >= BATCH_BYTES or steps_size >= STEPS_BATCH_BYTES
+            if is_full or weight + small_weights[place] >= MOST_ITEMS:
                 rows, count = rows[: place + 1], row + 1
                 break
         return rows[self._sizes[rows] != _UNOPENED], count
