@@ -49,7 +49,8 @@ def test_copy_with_another_time_adds_nothing(pipeline, tmp_path, first_is_marked
             step.dated_by_file = False
     send(pipeline, first)
     before = stored(pipeline)
-    assert len(before["steps"]) == 5 and len(before["memory_sites"]) == 1
+    assert len(before["steps"]) == 5
+    assert len(before["memory_sites"]) == 1
     send(pipeline, [piece for name in FILES for piece in pieces(tmp_path, name, FRIDAY)])
     assert stored(pipeline) == before
 
