@@ -1,0 +1,1 @@
+"""One run: its page, its charts and its traces."""
