@@ -78,7 +78,7 @@ def test_readme_links_to_every_page():
 
 def test_design_names_source_files_and_folders_that_exist():
     named = re.findall(r"`([\w/]+(?:\.py|\.html|/))`", (ROOT / "docs" / "design.md").read_text())
-    assert {"client/run.py", "web/dashboard/run.py"} <= set(named)
+    assert {"client/run.py", "web/dashboard/run/page.py"} <= set(named)
     source = ROOT / "services" / "stepwatch"
     assert [
         name for name in named if not (source / name).exists() and not (ROOT / name).exists()
