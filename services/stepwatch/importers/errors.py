@@ -8,7 +8,11 @@ class UnknownFormatError(BadInputError):
 
 
 class NoStepsError(BadInputError):
-    """A sound event file in which no step was traced."""
+    """A sound event file with no traced step and no memory."""
+
+
+class UnclearTagsError(NoStepsError):
+    """Its scalars may be memory, but the user has to say which, or in what unit."""
 
 
 class ViewerTraceError(BadInputError):

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from stepwatch.errors import BadInputError
 from stepwatch.importers.content import open_content
-from stepwatch.importers.errors import NoStepsError, UnknownFormatError, ViewerTraceError
+from stepwatch.importers.errors import (
+    NoStepsError,
+    UnclearTagsError,
+    UnknownFormatError,
+    ViewerTraceError,
+)
 from stepwatch.importers.files import Piece, read_file
 from stepwatch.importers.traces.chrome_json import is_chrome_trace
 from stepwatch.importers.traces.placement import (
@@ -72,9 +77,11 @@ class Selection:
             return
         try:
             yield from read_file(path, self._labels, note, self._measured)
-        except NoStepsError:
+        except NoStepsError as error:
             if is_named:
                 raise
+            if isinstance(error, UnclearTagsError):
+                note(str(error))
             self.without_steps.append(path)
         except ViewerTraceError:
             if is_named or not xplanes_beside(path):

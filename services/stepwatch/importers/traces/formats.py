@@ -10,7 +10,7 @@ from stepwatch.errors import BadInputError
 from stepwatch.importers.content import Content
 from stepwatch.importers.errors import ViewerTraceError
 from stepwatch.importers.traces.chrome_json import ChromeTrace, event_args, is_chrome_trace
-from stepwatch.importers.traces.event_file import is_event_file, read_event_file
+from stepwatch.importers.traces.event_file import LoggedStep, is_event_file
 from stepwatch.importers.traces.kineto import read_kineto_events
 from stepwatch.importers.traces.placement import Placement
 from stepwatch.importers.traces.profile import ProfiledStep
@@ -19,7 +19,7 @@ from stepwatch.importers.traces.xplane import is_xplane, read_xplane
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.times import WALL_CLOCK_MICROS, first_start_micros
-from stepwatch.wire.v1.payload_pb2 import Op, Step, Trace
+from stepwatch.wire.v1.payload_pb2 import Op, Payload, Step, Trace
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 
 # A stored slice is known by its index, so another size would double ops on a second import.
@@ -30,11 +30,13 @@ _TELLING_EVENTS = 100
 _TFPROF_PROCESS = re.compile(r"Op (?:scheduling|execution) threads|Scope:|Code:")
 
 Traces = Iterator[tuple[Origin, Trace]]
+# An event file also gives payloads of memory, which go on the steps topic.
+TracesAndMemory = Iterator[tuple[Origin, Trace | Payload]]
 
 
 def read_traces(
     content: Content, place: Placement, note: Callable[[str], None], measured: set[tuple[str, int]]
-) -> Traces | None:
+) -> TracesAndMemory | None:
     """None unless it is an event file, an XPlane or a Chrome trace.
 
     `measured` has the run and start of steps that came as StepStats, whose timelines add nothing.
@@ -71,9 +73,15 @@ def _step(origin: Origin, place: Placement, number: int | None, *content: object
 
 def _logged(
     content: Content, place: Placement, note: Callable[[str], None], measured: set[tuple[str, int]]
-) -> Traces:
-    for step in read_event_file(content, note):
-        yield stats_trace(step.stats, place, step.number, measured, step.logged_at_micros)
+) -> TracesAndMemory:
+    # It needs the table reader, whose libraries the slim client lacks.
+    from stepwatch.importers.traces.logged import read_logged
+
+    for item in read_logged(content, place, note):
+        if isinstance(item, LoggedStep):
+            yield stats_trace(item.stats, place, item.number, measured, item.logged_at_micros)
+        else:
+            yield item
 
 
 def _chrome(

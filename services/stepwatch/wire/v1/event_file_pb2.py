@@ -14,15 +14,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"stepwatch/wire/v1/event_file.proto\x12\x11stepwatch.wire.v1\"q\n\x0bLoggedEvent\x12\x11\n\twall_time\x18\x01 \x01(\x01\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x41\n\x13tagged_run_metadata\x18\x08 \x01(\x0b\x32$.stepwatch.wire.v1.TaggedRunMetadata\"6\n\x11TaggedRunMetadata\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x14\n\x0crun_metadata\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"stepwatch/wire/v1/event_file.proto\x12\x11stepwatch.wire.v1\"\xa4\x01\n\x0bLoggedEvent\x12\x11\n\twall_time\x18\x01 \x01(\x01\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x31\n\x07summary\x18\x05 \x01(\x0b\x32 .stepwatch.wire.v1.LoggedSummary\x12\x41\n\x13tagged_run_metadata\x18\x08 \x01(\x0b\x32$.stepwatch.wire.v1.TaggedRunMetadata\"6\n\x11TaggedRunMetadata\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x14\n\x0crun_metadata\x18\x02 \x01(\x0c\">\n\rLoggedSummary\x12-\n\x05value\x18\x01 \x03(\x0b\x32\x1e.stepwatch.wire.v1.LoggedValue\"w\n\x0bLoggedValue\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x19\n\x0csimple_value\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12/\n\x06tensor\x18\x08 \x01(\x0b\x32\x1f.stepwatch.wire.v1.LoggedTensorB\x0f\n\r_simple_value\"\xa8\x01\n\x0cLoggedTensor\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\x16\n\x0etensor_content\x18\x04 \x01(\x0c\x12\x11\n\tfloat_val\x18\x05 \x03(\x02\x12\x12\n\ndouble_val\x18\x06 \x03(\x01\x12\x0f\n\x07int_val\x18\x07 \x03(\x05\x12\x11\n\tint64_val\x18\n \x03(\x03\x12\x12\n\nuint32_val\x18\x10 \x03(\r\x12\x12\n\nuint64_val\x18\x11 \x03(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'stepwatch.wire.v1.event_file_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_LOGGEDEVENT']._serialized_start=57
-  _globals['_LOGGEDEVENT']._serialized_end=170
-  _globals['_TAGGEDRUNMETADATA']._serialized_start=172
-  _globals['_TAGGEDRUNMETADATA']._serialized_end=226
+  _globals['_LOGGEDEVENT']._serialized_start=58
+  _globals['_LOGGEDEVENT']._serialized_end=222
+  _globals['_TAGGEDRUNMETADATA']._serialized_start=224
+  _globals['_TAGGEDRUNMETADATA']._serialized_end=278
+  _globals['_LOGGEDSUMMARY']._serialized_start=280
+  _globals['_LOGGEDSUMMARY']._serialized_end=342
+  _globals['_LOGGEDVALUE']._serialized_start=344
+  _globals['_LOGGEDVALUE']._serialized_end=463
+  _globals['_LOGGEDTENSOR']._serialized_start=466
+  _globals['_LOGGEDTENSOR']._serialized_end=634
 # @@protoc_insertion_point(module_scope)
