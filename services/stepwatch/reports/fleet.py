@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from stepwatch.reports.run_filter import RunFilter
-from stepwatch.reports.runs import Query, fetch
+from stepwatch.reports.runs import IMPORTS, Query, fetch
 
 _MOST_GROUPS = 50
 _MOST_TAG_KEYS = 200
@@ -30,13 +30,14 @@ _RANKED = """
                     WHEN is_firing THEN 3
                     WHEN status = 'running' THEN CASE WHEN is_pending THEN 4 ELSE 5 END
                     ELSE 6 END AS rank,
-               CASE WHEN rank <= 3 THEN 'trouble' END AS trouble
-        FROM runs LEFT JOIN open USING (job, run) WHERE {condition}
+               CASE WHEN rank <= 3 THEN 'trouble' END AS trouble,
+               coalesce(imported_at, started_at) AS begun_at
+        FROM runs {imports} LEFT JOIN open USING (job, run) WHERE {condition}
     )"""
 # One statement, since most of its cost is in `runs`. A page past the end is the last one.
 _LISTING = f""", shown AS (
         SELECT *, count(*) OVER () AS total, row_number() OVER (
-            ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END, started_at DESC, job, run
+            ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END, begun_at DESC, job, run
         ) - 1 AS place
         FROM ranked WHERE $show IN ('', status, trouble)
     ), groups AS (
@@ -110,7 +111,7 @@ def list_fleet(
 ) -> Listing:
     """`group` is a tag's key, or empty. The page has only the runs counted under `show`."""
     condition, texts = chosen.to_sql()
-    sql = _RANKED.format(condition=condition) + _LISTING
+    sql = _RANKED.format(imports=IMPORTS, condition=condition) + _LISTING
     [row] = fetch(query, sql, now=now, key=group, show=show, page=page, size=size, **texts)
     groups = [Group(**found) for found in row["groups"] or []]
     return Listing(row["counts"] or {}, row["runs"] or [], groups, row["group_count"])

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from stepwatch.errors import BadInputError
 from stepwatch.reports.run_filter import RunFilter
+from stepwatch.wire.times import WALL_CLOCK_MICROS
 
 # Parameters are always values that JSON can hold, so a query may travel to a server. Several
 # threads may call it at once.
@@ -20,13 +21,18 @@ _Second = TypeVar("_Second")
 
 _MOST_CANDIDATES = 8
 
+# A run with no date is as new as its import.
+IMPORTS = f"""
+    LEFT JOIN (SELECT job, run, max(stored_at) AS imported_at FROM internal.workers
+               WHERE epoch_us(started_at) < {WALL_CLOCK_MICROS} GROUP BY ALL) USING (job, run)"""
+
 _LIST = """
     SELECT job, run, status, started_at, last_seen_at, workers, tags, error,
            count(*) OVER () AS matches
-    FROM runs
+    FROM runs {imports}
     WHERE ($job::VARCHAR IS NULL OR job = $job) AND ($status::VARCHAR IS NULL OR status = $status)
       AND {condition}
-    ORDER BY started_at DESC, job, run LIMIT $limit"""
+    ORDER BY coalesce(imported_at, started_at) DESC, job, run LIMIT $limit"""
 
 _EXACT = """
     SELECT job, run, status, started_at, last_seen_at, workers, tags, error
@@ -96,7 +102,7 @@ def list_runs(
 ) -> RunList:
     """The newest first."""
     condition, texts = (chosen or RunFilter()).to_sql()
-    sql = _LIST.format(condition=condition)
+    sql = _LIST.format(imports=IMPORTS, condition=condition)
     rows = fetch(query, sql, job=job, status=status, limit=limit, **texts)
     matches = max((row.pop("matches") for row in rows), default=0)
     return RunList(tuple(Run(**row) for row in rows), matches)

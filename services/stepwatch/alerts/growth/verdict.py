@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from stepwatch.alerts.contract import Floats, Series
+from stepwatch.alerts.contract import HELD, PEAK, SECONDS, Floats, Series
 from stepwatch.alerts.growth import constants as c
 from stepwatch.alerts.growth.detector import Detector, Look, feed
 
 # Samples outside a service are mostly of a job that is loading its model or its data.
 LEAST_SAMPLED_SECONDS = 60
+# A rise after which memory stays under this share of its level was cut short by the job's end.
+_CUT_SHARE = 0.5
 
 Outcome = Literal["grows", "grew", "rises_but_too_short", "too_short", "steady"]
 
@@ -58,19 +60,29 @@ class Replayed:
         self._detector = Detector()
         self._fired: Look | None = None
         self._growth: Verdict | None = None
+        self._rising_bytes = 0.0
+        # The last look that ended a rise, while no reading since has come near that rise's level.
+        self._cut: Look | None = None
 
     def take(self, rows: Floats) -> None:
         for _, look in feed([self._detector], rows, [0, len(rows)]):
             if look.growth is None:
                 if self._fired:
                     self._growth, self._fired = Verdict("grew", self._fired, look), None
-            elif self._fired or is_firing(self._series, look, self._least_bytes):
+                self._cut = look
+                continue
+            self._rising_bytes = look.growth.level_bytes
+            if self._fired or is_firing(self._series, look, self._least_bytes):
                 self._growth, self._fired = Verdict("grows", look), self._fired or look
+        if self._cut:
+            later = rows[rows[:, SECONDS] >= self._cut.seconds][:, [PEAK, HELD]]
+            if (later > _CUT_SHARE * self._rising_bytes).any():
+                self._cut = None
 
     def conclude(self, extent: Extent) -> Verdict:
         if self._growth:
             return self._growth
-        if self._detector.state == "firing":
+        if self._detector.state == "firing" or self._cut:
             return Verdict("rises_but_too_short")
         is_short = extent.points < count_needed(self._series, extent)
         return Verdict(self._detector.remark() or ("too_short" if is_short else "steady"))
