@@ -22,10 +22,15 @@ from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
 from stepwatch.store.backup import stream_backup
 from stepwatch.store.database import FILE_NAME, Store
-from stepwatch.topics.contract import Position, Publisher
+from stepwatch.topics.contract import Position, Publisher, topic_names
 from stepwatch.topics.transport import Transport
 from stepwatch.web.api.status import Status, collect_status
 from stepwatch.wire.params import as_sent
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
+
+# DuckDB keeps what it writes in memory, up to its limit, though a command will not read it again.
+# Steps are stored, rolled up and evaluated in pieces that fit in this. Traces need more.
+_STEPS_MEMORY_MB = 128
 
 
 class LocalAccess:
@@ -36,11 +41,12 @@ class LocalAccess:
         self._transport = Transport.of(settings)
         self._limits = Limits.of(settings)
         self._opened = ExitStack()
+        self._memory_mb = settings.store_memory_mb
         self._drained = False
 
     @cached_property
     def _store(self) -> Store:
-        store = Store(self._settings.data, self._settings.store_memory_mb)
+        store = Store(self._settings.data, self._memory_mb)
         set_capacity(store, self._limits)
         return self._opened.enter_context(closing(store))
 
@@ -71,7 +77,12 @@ class LocalAccess:
                 f"Kafka has the data, but no consumer holds {self._settings.data} to store it: "
                 "run `stepwatch consumer`, name one with --url, or pass --no-wait"
             )
-        self._catch_up()
+        steps_topic = topic_names(self._settings.topic_prefix)[TOPIC_STEPS]
+        are_steps = all(partition.topic == steps_topic for partition, _ in positions)
+        if are_steps and not self._drained and not self._settings.was_given("store_memory_mb"):
+            self._catch_up_on_steps()
+        else:
+            self._catch_up()
         return reasons_at(self._store, positions)
 
     def deletion_days(self) -> Mapping[str, float | None]:
@@ -140,6 +151,22 @@ class LocalAccess:
         self._schedule.run_now()
         self._schedule.save_alerts()
         self._drained = True
+
+    def _catch_up_on_steps(self) -> None:
+        """In little memory, so that a long table takes no more than a short one."""
+        self._reopen_with(_STEPS_MEMORY_MB)
+        try:
+            self._catch_up()
+        except UnavailableError:
+            # Other data may be waiting that needs more. What was committed is not done again.
+            self._reopen_with(self._settings.store_memory_mb)
+            self._catch_up()
+
+    def _reopen_with(self, memory_mb: int) -> None:
+        self._opened.close()
+        self._memory_mb = memory_mb
+        for name in ("_store", "_schedule"):
+            vars(self).pop(name, None)
 
     def close(self) -> None:
         self._opened.close()

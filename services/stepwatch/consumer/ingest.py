@@ -28,9 +28,9 @@ CHUNK_BYTES = 12 << 20
 # Of rows. A batch of TensorFlow's steps makes about 50 MiB. One of bare nodes whose names never
 # repeat, as from a timeline, makes several times that, and is written in several goes.
 WRITE_BYTES = 60 << 20
-# Of large payloads on the steps topic, as from an imported table: about one row group of steps.
-# A step's rows take nine times its bytes, since each repeats its names and none is shared.
-STEPS_BATCH_BYTES = 8 << 20
+# Of large payloads on the steps topic, as from an imported table. Storing steps takes from nine to
+# twenty times their bytes in memory, since each row repeats its names.
+STEPS_BATCH_BYTES = 4 << 20
 _UNOPENED = -1
 
 

@@ -18,6 +18,7 @@ from stepwatch.importers.tables.readings import Reading
 from stepwatch.importers.tables.step_file import Step, StepFile
 from stepwatch.importers.tables.times import read_times
 from stepwatch.importers.traces.placement import Labels
+from stepwatch.wire.clocks import ELAPSED_METHOD
 from stepwatch.wire.envelope import Origin, check_name
 from stepwatch.wire.ids import derived_id
 from stepwatch.wire.phase import parse_phase
@@ -66,7 +67,7 @@ def _fill_payloads(origin: Origin, steps: Iterable[Step], has_times: bool) -> It
             started_at_micros=start,
         )
         is_elapsed = has_times and YEAR_2000_MICROS <= start < WALL_CLOCK_MICROS
-        _add_rows(message, step, "imported_elapsed" if is_elapsed else "imported")
+        _add_rows(message, step, ELAPSED_METHOD if is_elapsed else "imported")
         count, rows = count + 1, rows + len(step.rows)
         if count == _STEPS_AT_ONCE or rows >= _ROWS_AT_ONCE:
             yield payload
