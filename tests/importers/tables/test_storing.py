@@ -1,4 +1,4 @@
-"""A command that stores a table itself does so in little memory."""
+"""A table's payloads in the store, and the memory that storing them takes."""
 
 from contextlib import closing
 
@@ -7,8 +7,13 @@ import pytest
 from stepwatch.access.local import LocalAccess
 from stepwatch.consumer.loop import Consumer
 from stepwatch.errors import UnavailableError
+from stepwatch.importers.tables.readings import Reading
+from stepwatch.importers.tables.steps import make_payloads
 from stepwatch.settings import load
 from stepwatch.wire.envelope import Sealer
+from stepwatch.wire.times import YEAR_2000_MICROS
+from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
+from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN
 from tests.support.pipeline import make_step, seal_steps
 
 STORED = "SELECT count(*) AS steps, current_setting('memory_limit') AS memory FROM steps"
@@ -47,3 +52,15 @@ def test_long_table_is_stored_in_several_batches(pipeline):
     batches = pipeline.tuples("SELECT count(*) FROM internal.steps GROUP BY batch")
     assert sum(count for (count,) in batches) == 160_000
     assert max(batches) <= (120_000,)
+
+
+def test_samples_are_stored_once_and_keep_their_mark_without_a_peak(pipeline):
+    names = ("job", "run", "0", PHASE_TRAIN)
+    sample = Reading(2, *names, None, YEAR_2000_MICROS, "host", None, 7, None, None, None, None)
+    for count in (2, 2, 3):
+        for origin, payload in make_payloads([sample] * count):
+            pipeline.put_raw(pipeline.sealer.seal(origin, TOPIC_STEPS, payload).SerializeToString())
+        pipeline.drain()
+        stored = pipeline.tuples("SELECT step, held_bytes, method FROM step_memory")
+        assert stored == [(None, 7, "imported_elapsed")] * count
+    assert pipeline.value("SELECT count(*) FROM steps") == 0

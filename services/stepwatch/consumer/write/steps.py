@@ -13,6 +13,7 @@ from duckdb import DuckDBPyConnection
 
 from stepwatch.store.archive.catalog import unarchive
 from stepwatch.store.database import find_bounds
+from stepwatch.wire.clocks import ELAPSED_METHOD
 
 
 class _Target(NamedTuple):
@@ -36,13 +37,16 @@ _STEPS = _Target(
               bool_or(traced) AS traced, {_FIRST_BATCH}
        FROM (FROM new UNION ALL BY NAME FROM taken) GROUP BY ALL ORDER BY started_at""",
 )
+# A method says how the peak was got, so there is none without one. But this one is about the times.
+_ELAPSED = f"if(method = '{ELAPSED_METHOD}', method, NULL)"
 _MEMORY = _Target(
     "step_memory",
     "allocator",
-    "SELECT * REPLACE (if(peak_bytes IS NULL, NULL, method) AS method) FROM new",
+    f"SELECT * REPLACE (if(peak_bytes IS NULL, {_ELAPSED}, method) AS method) FROM new",
     f"""SELECT job, run, worker, step_id, started_at, allocator, min(phase) AS phase,
               max(step) AS step, max(peak_bytes) AS peak_bytes, max(held_bytes) AS held_bytes,
-              max(limit_bytes) AS limit_bytes, arg_max(method, peak_bytes) AS method,
+              max(limit_bytes) AS limit_bytes,
+              coalesce(arg_max(method, peak_bytes), max({_ELAPSED})) AS method,
               max(reserved_bytes) AS reserved_bytes, {_FIRST_BATCH}
        FROM (FROM new UNION ALL BY NAME FROM taken) GROUP BY ALL ORDER BY started_at""",
 )
