@@ -16,7 +16,7 @@ from stepwatch.client.delivery.retry import with_retries
 from stepwatch.errors import BadInputError, BusyError, UsageError
 from stepwatch.importers.files import Piece
 from stepwatch.importers.folders import Selection
-from stepwatch.importers.traces.placement import Labels
+from stepwatch.importers.tables.options import TableLabels, parse_choices, parse_pattern, parse_size
 from stepwatch.settings import load
 from stepwatch.topics.contract import Position, Publisher
 from stepwatch.topics.transport import Transport
@@ -37,18 +37,58 @@ def import_files(
     ] = None,
     worker: Annotated[str | None, Option(help="The worker. By default, the rank or 0.")] = None,
     phase: Annotated[str | None, Option(help="train (the default) or infer.")] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ROLE=NAME",
+            help="What a table's column holds, by its name or number, as in memory=used:MiB.",
+        ),
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="Read a log's lines that match. Groups are named by role."),
+    ] = None,
+    limit: Annotated[
+        str | None, Option(metavar="SIZE", help="The limit of a table's memory, such as 80GiB.")
+    ] = None,
+    allocator: Annotated[
+        str | None, Option(help="Whose memory a table has, such as cuda:0. By default, host.")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, max=1024, help="How many GPUs take turns in rows that do not name one."),
+    ] = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Only publish.")] = False,
     data: Data = None,
     url: Url = None,
     kafka: Kafka = None,
 ) -> None:
-    """Publish traces, memory snapshots, step tables and operations; return once they are stored."""
+    """Publish traces, snapshots, tables, logs and operations; return once they are stored."""
     from stepwatch.access.connect import connect
     from stepwatch.cli.import_summary import read_alerts, summarize, warn_of_deletion
     from stepwatch.cli.import_tally import Tally
 
     settings = load(data=data, url=url, kafka=kafka)
-    labels = _labels(job, run, worker, phase)
+    places = {"--data": data, "--url": url, "--kafka": kafka}
+    try:
+        names = {"job": job, "run": run, "worker": worker, "allocator": allocator}
+        for what, name in names.items():
+            if name is not None:
+                check_name(what, name)
+        labels = TableLabels(
+            job,
+            run,
+            worker,
+            phase=None if phase is None else parse_phase(phase),
+            columns=parse_choices(column or ()),
+            pattern=None if pattern is None else parse_pattern(pattern),
+            limit_bytes=None if limit is None else parse_size(limit),
+            allocator=allocator,
+            gpus=gpus,
+            destination=tuple(f"{flag}={value}" for flag, value in places.items() if value),
+        )
+    except BadInputError as error:
+        raise UsageError(str(error)) from error
     selection = Selection(paths, labels)
     if not selection.files:
         raise BadInputError(f"there are no files in {', '.join(map(str, paths))}")
@@ -96,16 +136,6 @@ def _tell(path: Path, message: str) -> None:
 
 def _tell_of_wait(error: BusyError) -> None:
     say(f"stepwatch: {error}; waiting")
-
-
-def _labels(job: str, run: str | None, worker: str | None, phase: str | None) -> Labels:
-    try:
-        for what, name in (("job", job), ("run", run), ("worker", worker)):
-            if name is not None:
-                check_name(what, name)
-        return Labels(job, run, worker, None if phase is None else parse_phase(phase))
-    except BadInputError as error:
-        raise UsageError(str(error)) from error
 
 
 def _publish(

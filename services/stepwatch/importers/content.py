@@ -1,29 +1,22 @@
 """A file's content, however it was saved."""
 
-import codecs
 import gzip
-import re
+import json
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Protocol
 
-from stepwatch.errors import BadInputError
+from stepwatch.errors import BadInputError, explain_os_errors
 from stepwatch.importers.errors import UnknownFormatError
 
 MAX_FILE_BYTES = 1 << 30
 # Enough to pass the facts about a large cluster, which a trace may put before its events.
-_HEAD_BYTES = 1 << 20
+HEAD_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 22
 _GZIP = b"\x1f\x8b"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL = re.compile("[\x01-\x08\x0e-\x19\x1c\x1d]")
 
 
 class Readable(Protocol):
@@ -33,10 +26,10 @@ class Readable(Protocol):
 class Content:
     """A stream whose `head` can be looked at first. Every failure is a `BadInputError`."""
 
-    def __init__(self, stream: Readable) -> None:
-        self._stream = stream
+    def __init__(self, stream: Readable, path: Path) -> None:
+        self._stream, self._path = stream, path
         with _explained():
-            self.head = stream.read(_HEAD_BYTES)
+            self.head = stream.read(HEAD_BYTES)
         self._given = 0
 
     def read(self, size: int, /) -> bytes:
@@ -51,12 +44,42 @@ class Content:
         return b"".join(chunks)
 
     def whole(self) -> bytes:
-        content = self.read(MAX_FILE_BYTES)
-        if self.read(1):
-            raise BadInputError(f"it holds more than the limit of {MAX_FILE_BYTES >> 30} GiB")
-        if not content:
+        with self.saved() as path:
+            return read_whole(path)
+
+    @contextmanager
+    def saved(self) -> Iterator[Path]:
+        """A file with this content, which can be read again. A pipe is copied to a temporary one.
+
+        It reads to the end first, so content past the limit is refused before any is parsed.
+        """
+        if not self.head:
             raise UnknownFormatError("the file is empty")
-        return content
+        if self._path.is_file():
+            for _ in self._chunks_to_limit():
+                pass
+            yield self._path
+            return
+        with ExitStack() as stack:
+            with explain_os_errors("copy a pipe to a temporary file"):
+                folder = stack.enter_context(TemporaryDirectory(prefix="stepwatch-"))
+                with (path := Path(folder, "pipe")).open("wb") as copy:
+                    copy.writelines(self._chunks_to_limit())
+            yield path
+
+    def _chunks_to_limit(self) -> Iterator[bytes]:
+        size = 0
+        while chunk := self.read(_CHUNK_BYTES):
+            size += len(chunk)
+            if size > MAX_FILE_BYTES:
+                raise BadInputError(f"it holds more than the limit of {MAX_FILE_BYTES >> 30} GiB")
+            yield chunk
+
+
+def read_whole(saved: Path) -> bytes:
+    """The content of a file that `Content.saved` gave."""
+    with open_content(saved) as content:
+        return content.read(MAX_FILE_BYTES)
 
 
 @contextmanager
@@ -66,7 +89,7 @@ def open_content(path: Path) -> Iterator[Content]:
         with _explained():
             file = stack.enter_context(path.open("rb"))
             is_zipped = file.peek(2).startswith(_GZIP)
-        yield Content(gzip.GzipFile(fileobj=file) if is_zipped else file)
+        yield Content(gzip.GzipFile(fileobj=file) if is_zipped else file, path)
 
 
 @contextmanager
@@ -82,26 +105,9 @@ def _explained() -> Iterator[None]:
 
 
 def as_text(content: bytes) -> str | None:
-    """None if it is not text. Windows tools write byte-order marks, and PowerShell UTF-16."""
-    text = _decode(content, ["utf-8-sig"])
-    return None if text is None or "\0" in text else text
-
-
-def as_exported_text(content: bytes) -> str | None:
-    """Also takes what spreadsheets and databases save: Windows-1252, bare UTF-16, NUL padding."""
-    halves = (("utf-16-be", content[:16:2]), ("utf-16-le", content[1:16:2]))
-    bare = [name for name, high_bytes in halves if not any(high_bytes)]
-    text = _decode(content, [*bare, "utf-8-sig", "cp1252"])
-    if text is None or _CONTROL.search(text, 0, 4096):
+    """None if it is not text in UTF-8, 16 or 32. Windows tools write all three."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
         return None
-    # DOS tools end a file with Ctrl-Z, and joined files keep their marks.
-    return text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a")
-
-
-def _decode(content: bytes, guesses: list[str]) -> str | None:
-    """By its byte-order mark, or else by the first guess that fits. Lines end in a line feed."""
-    marked = [name for mark, name in _MARKS if content.startswith(mark)]
-    for encoding in marked[:1] or guesses:
-        with suppress(UnicodeDecodeError):
-            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    return None
+    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")

@@ -7,23 +7,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepwatch.importers.content import as_exported_text, open_content
+from stepwatch.importers.content import HEAD_BYTES, Content, open_content, read_whole
 from stepwatch.importers.errors import UnknownFormatError
 from stepwatch.importers.json_records import first_names
 from stepwatch.importers.operations import read_operations
 from stepwatch.importers.snapshots.memory_snapshot import read_snapshot
 from stepwatch.importers.snapshots.plain_pickle import is_pickle
-from stepwatch.importers.tables.cells import Table, read_csv_table, read_json_table
-from stepwatch.importers.tables.steps import read_steps
+from stepwatch.importers.tables.reader import default_run, read_readings
+from stepwatch.importers.tables.steps import make_payloads
+from stepwatch.importers.tables.text import Text
 from stepwatch.importers.traces.formats import read_traces, stats_trace
 from stepwatch.importers.traces.placement import Labels, Placement, number_in_name
-from stepwatch.importers.traces.step_stats import parse_step_stats
+from stepwatch.importers.traces.step_stats import parse_binary, parse_step_stats
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_OPERATIONS, TOPIC_STEP_STATS, TOPIC_STEPS, Topic
 from stepwatch.wire.v1.payload_pb2 import Payload
 from stepwatch.wire.v1.step_stats_pb2 import StepStats
 
 _TRACE_FIELD = re.compile(r'\bnode(?:_s|S)tats[\\"\s]*[:{<]')
+# A trace with no nodes, whose reader says so.
+_TRACE_START = re.compile(
+    r'(?:[\s{"\\]|#[^\n]*\n)*(?:\}\s*\Z|(?:dev|step|cost|partition|function|session)'
+    r'_?(?i:stats|graphs?|metadata)[\\"\s]*[:{<])'
+)
+_CONTROL = re.compile("[\x01-\x06\x0e-\x19\x1c\x1d]")
 
 
 @dataclass(frozen=True)
@@ -52,47 +59,54 @@ def read_file(
             yield Piece(origin, TOPIC_STEPS, payload)
             return
         if traces is None:
-            yield from _read_whole(content.whole(), place, measured)
+            with content.saved() as saved:
+                yield from _read_saved(content, saved, place, note, measured)
             return
-        for origin, trace in traces:
-            yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[trace]))
+        for origin, found in traces:
+            if isinstance(found, Payload):
+                yield Piece(origin, TOPIC_STEPS, found)
+            else:
+                yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[found]))
 
 
-def _read_whole(
-    content: bytes, place: Placement, measured: set[tuple[str, int]]
+def _read_saved(
+    content: Content,
+    saved: Path,
+    place: Placement,
+    note: Callable[[str], None],
+    measured: set[tuple[str, int]],
 ) -> Iterator[Piece]:
-    path, labels = place.path, place.labels
-    text = as_exported_text(content) or ""
-    names = first_names(text)
-    stem = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
+    path, labels, text = place.path, place.labels, Text(saved)
+    names = first_names(text.head)
     if "operation" in names and "peakbytes" not in names:
-        origin = Origin(labels.job, labels.run or stem, labels.worker or "0")
-        for payload in read_operations(text, origin, labels.phase):
+        origin = Origin(labels.job, labels.run or default_run(path), labels.worker or "0")
+        for payload in read_operations(text.chunks(), origin, labels.phase):
             yield Piece(origin, TOPIC_OPERATIONS, payload)
-        return
-    if table := _step_table(text, names):
-        for origin, payload in read_steps(table, labels, stem):
+    elif _may_be_step_stats(content, text):
+        origin, trace = stats_trace(_step_stats(saved), place, number_in_name(path), measured)
+        yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[trace]))
+    else:
+        for origin, payload in make_payloads(read_readings(text, path, labels, note)):
             yield Piece(origin, TOPIC_STEPS, payload)
-        return
-    stats = _step_stats(content, is_text=bool(text))
-    origin, trace = stats_trace(stats, place, number_in_name(path), measured)
-    yield Piece(origin, TOPIC_STEP_STATS, Payload(traces=[trace]))
 
 
-def _step_table(text: str, json_names: set[str]) -> Table | None:
-    if json_names & {"step", "peakbytes"} and not json_names & {"stepstats", "devstats"}:
-        return read_json_table(text)
-    # A trace's labels list their inputs between commas, and one may be called `step`.
-    if json_names or _TRACE_FIELD.search(text, 0, 1 << 16):
-        return None
-    return read_csv_table(text)
+def _may_be_step_stats(content: Content, text: Text) -> bool:
+    if not text.head.strip():
+        return len(content.head) < HEAD_BYTES
+    start = text.head[:4096]
+    # A log may have a few stray bytes. A binary StepStats starts with a line feed.
+    is_binary = len(_CONTROL.findall(start)) * 50 > len(start) or (
+        content.head.startswith(b"\n") and _CONTROL.search(start, 0, 256)
+    )
+    return bool(
+        is_binary or _TRACE_START.match(start) or _TRACE_FIELD.search(text.head, 0, 1 << 16)
+    )
 
 
-def _step_stats(content: bytes, is_text: bool) -> StepStats:
+def _step_stats(saved: Path) -> StepStats:
+    content = read_whole(saved)
     try:
-        return parse_step_stats(content)
+        # An empty first field, which would pass for a line feed in UTF-16.
+        return parse_binary(content) if content.startswith(b"\n\0") else parse_step_stats(content)
     except UnknownFormatError as error:
-        others = "a table with step and peak_bytes columns, nor a profiler's trace"
-        raise UnknownFormatError(
-            f"{error}, nor {others if is_text else 'an event file or an XPlane'}"
-        ) from error
+        raise UnknownFormatError(f"{error}, nor an event file or an XPlane") from error

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from stepwatch.errors import BadInputError
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1e]+|(?://|#|```)[^\n]*)*")
 _NOT_PLAIN = re.compile(r"[\W_]+")
 _HEAD_CHARACTERS = 1 << 20
+MAX_RECORD_CHARACTERS = 1 << 24
 
 
 def plain_name(name: str) -> str:
@@ -25,22 +26,57 @@ def keyword(value: str) -> str:
     return unicodedata.normalize("NFKC", value).strip().rstrip(".").lower()
 
 
-def read_records(text: str) -> Iterator[tuple[int, Any]]:
-    """Each value, with the line on which it starts. Raises `BadInputError` at broken JSON."""
-    decoder = json.JSONDecoder()
+def read_records(text: str | Iterable[str]) -> Iterator[tuple[int, Any]]:
+    """Each value, with the line on which it starts. Raises `BadInputError` at broken JSON.
+
+    The text may come in chunks, of which only those with the current record are held.
+    """
+    chunks = iter([text] if isinstance(text, str) else text)
+    decoder, buffer, is_whole = json.JSONDecoder(), "", False
     place, counted, line, in_list = 0, 0, 1, False
-    while (place := _skip(text, place)) < len(text):
-        if text[place] == ("]" if in_list else "["):
-            in_list, place = not in_list, place + 1
-            continue
-        line, counted = line + text.count("\n", counted, place), place
-        try:
-            value, place = decoder.raw_decode(text, place)
-        except (ValueError, RecursionError) as error:
-            raise BadInputError(f"the JSON is cut short or wrong: {error}") from error
-        yield line, value
+    while True:
+        start, fault = _skip(buffer, place), None
+        if start < len(buffer):
+            if buffer[start] == ("]" if in_list else "["):
+                in_list, place = not in_list, start + 1
+                continue
+            try:
+                value, end = decoder.raw_decode(buffer, start)
+            except (ValueError, RecursionError) as error:
+                fault = error
+            else:
+                line, counted, place = line + buffer.count("\n", counted, start), start, end
+                yield line, value
+                continue
+        line += buffer.count("\n", counted, place)
+        buffer, place, counted = buffer[place:], 0, 0
+        if is_whole or len(buffer) > MAX_RECORD_CHARACTERS:
+            break
+        chunk = next(chunks, None)
+        buffer, is_whole = buffer + (chunk or ""), chunk is None
+    if not is_whole and next(chunks, None) is not None:
+        limit = f"the limit of {MAX_RECORD_CHARACTERS:,} characters"
+        raise BadInputError(f"the JSON after line {line} is wrong, or has a record over {limit}")
+    if isinstance(fault, json.JSONDecodeError):
+        line += fault.doc.count("\n", len(fault.doc) - len(buffer), fault.pos)
+        raise BadInputError(f"the JSON is cut short or wrong: {fault.msg}: line {line}") from fault
+    if fault:
+        raise BadInputError(f"the JSON is cut short or wrong: {fault}") from fault
     if in_list:
         raise BadInputError(f"the JSON is cut short or wrong: its list stops after line {line}")
+
+
+def is_json(head: str) -> bool:
+    """Whether it starts with objects. A log may open with a bracket, or with one object."""
+    count = 0
+    try:
+        for _, record in islice(read_records(head), 2):
+            if not isinstance(record, dict):
+                return False
+            count += 1
+    except BadInputError:
+        return False
+    return count > 0
 
 
 def first_names(text: str) -> set[str]:

@@ -6,6 +6,7 @@ import json
 import math
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from stepwatch.errors import BadInputError
@@ -20,7 +21,9 @@ _RECORDS_AT_ONCE = 10_000
 _SIZES = ("memory_before", "memory_after", "memory_delta", "gpu_memory_used")
 
 
-def read_operations(text: str, origin: Origin, phase: Phase | None) -> list[Payload]:
+def read_operations(
+    text: str | Iterable[str], origin: Origin, phase: Phase | None
+) -> list[Payload]:
     """All of them or none: one bad record raises `BadInputError`, which says where it is.
 
     A record's id comes from its content, so sending the same text again adds nothing.

@@ -1,226 +1,156 @@
-"""The cells of a step table, found in CSV or JSON and not yet interpreted."""
+"""The cells of a table with separators, not yet interpreted."""
 
 import csv
-import io
-import json
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from operator import itemgetter
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.json_records import plain_name, read_records
+from stepwatch.importers.json_records import plain_name
+from stepwatch.importers.tables.columns import find_layout
+from stepwatch.importers.tables.options import Choice
+from stepwatch.importers.tables.sources import Row, Table
+from stepwatch.importers.tables.text import Text
+from stepwatch.importers.tables.units import is_unit
 
-_REQUIRED = ("step", "peak_bytes")
-_MEASURES = ("started_at", "duration_ms", "gap_ms", "sync_wait_ms", "held_bytes", "limit_bytes")
-_LABELS = ("job", "run", "worker", "phase", "allocator")
-_COLUMNS = {plain_name(name): name for name in (*_REQUIRED, *_MEASURES, *_LABELS)}
 _SEPARATORS = ",;\t|"
-_HEAD_CHARACTERS = 1 << 16
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_HEAD_LINES = 200
+_COMMENTS = ("# ", "##", "#\n", "```", "//")
 _RULE = re.compile(r"[-=:+|\s]*")
-_UNIT = re.compile(r"[(\[]?(|-|#|n|count|ms|milliseconds|b|bytes?|utc|text)[)\]]?", re.IGNORECASE)
-_LIKE_THOUSANDS = re.compile(r"[0-9]{1,3}\.[0-9]{3}")
+_VALUE = re.compile(r"\s*[-+]?[0-9]")
+_NO_UNIT = ("", "-", "#", "n", "count", "utc", "text", "w", "c")
 
 
-@dataclass(frozen=True)
-class Table:
-    """Known columns only. Cells are stripped, and row `n` is on line `lines[n]` of the file."""
+class SeparatedTable(Table):
+    """`line` is that of the header or, if there is none, the one before the first row."""
 
-    columns: dict[str, list[str]]
-    lines: list[int]
-    separator: str | None = None
+    def __init__(self, text: Text, line: int, separator: str, names: list[str]) -> None:
+        super().__init__(text, names, line, separator)
+        self._plain_names = list(map(plain_name, names))
+        self._first_row = line + 1
+        start, first, _ = next(self.rows(()), (0, [], True))
+        words = [cell.strip("()[] ") for cell in first]
+        if words and all(is_unit(word) or word.lower() in _NO_UNIT for word in words):
+            self.units = {place: word for place, word in enumerate(words) if is_unit(word)}
+            self._first_row = start + 1
 
-    def refusal(self, column: str, row: int, problem: str) -> BadInputError:
-        cell = self.columns[column][row]
-        shown = repr(cell if len(cell) <= 60 else f"{cell[:60]}...")
-        return BadInputError(f"line {self.lines[row]}: {column} {shown} {problem}")
+    def rows(self, places: Collection[int]) -> Iterator[Row]:
+        last = ""
 
+        def lines() -> Iterator[str]:
+            nonlocal last
+            for last in islice(self.text.lines(), self._first_row - 1, None):
+                yield "\n" if last.startswith(_COMMENTS) else last
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    separator: str
-    names: list[str | None]
+        reader = csv.reader(lines(), delimiter=self.separator, skipinitialspace=True)
+        width, end, key = len(self.names), self._first_row - 1, min(places, default=0)
+        try:
+            for cells in reader:
+                line, end = end + 1, self._first_row - 1 + reader.line_num
+                if end > line and self._swallows_rows(cells):
+                    raise BadInputError(
+                        f'line {line}: a quote (") is never closed: close or remove it'
+                    )
+                is_usual = len(cells) == width and cells[key][-1:].isdigit()
+                if is_usual or self._is_data(cells, line, places):
+                    yield line, cells, last[-1] == "\n"
+        except csv.Error as error:
+            raise BadInputError(f"line {end + 1}: {error}: look for an unclosed quote") from error
 
-
-def read_json_table(text: str) -> Table:
-    """Records that have none of the columns, such as a logger's settings, are passed over."""
-    columns: dict[str, list[str]] = {}
-    lines: list[int] = []
-    for line, record in read_records(text):
-        if not isinstance(record, dict):
-            raise BadInputError(f"line {line}: a row must be a JSON object")
-        count = len(lines)
-        for key, value in record.items():
-            if (name := _column(key)) is None:
-                continue
-            cells = columns.setdefault(name, [])
-            if len(cells) > count:
-                raise BadInputError(f"line {line}: two keys mean {name}: remove one")
-            if len(cells) < count:
-                cells += [""] * (count - len(cells))
-            if isinstance(value, (dict, list)):
-                raise BadInputError(f"line {line}: {name} must be one value, not a list or object")
-            cells.append(_json_cell(value))
-            if len(lines) == count:
-                lines.append(line)
-    for cells in columns.values():
-        cells += [""] * (len(lines) - len(cells))
-    _require_columns(list(columns), lines[0] if lines else 1)
-    return Table(columns, lines)
-
-
-def read_csv_table(text: str) -> Table | None:
-    """None unless a line near the top is the header of a step table."""
-    if "\x1b" in text:
-        text = _COLOURS.sub("", text)
-    header = _find_header(text[:_HEAD_CHARACTERS].split("\n"))
-    if header is None:
-        return None
-    names = [name for name in header.names if name]
-    _require_columns(names, header.line)
-    for name in names:
-        if names.count(name) > 1:
-            raise BadInputError(f"line {header.line}: two columns mean {name}: remove one")
-    pick = itemgetter(*(place for place, name in enumerate(header.names) if name))
-    rows: list[tuple[str, ...]] = []
-    lines: list[int] = []
-    for line, cells in _rows(text, header):
-        row = pick(cells)
-        if rows or not all(_UNIT.fullmatch(cell.strip()) for cell in row):
-            rows.append(row)
-            lines.append(line)
-    if not rows:
-        raise BadInputError(f"the table has a header on line {header.line}, and no rows")
-    columns = {name: [row[place].strip() for row in rows] for place, name in enumerate(names)}
-    return Table(columns, lines, header.separator)
-
-
-@lru_cache(maxsize=1024)
-def _column(name: str) -> str | None:
-    return _COLUMNS.get(plain_name(unicodedata.normalize("NFKC", name)))
-
-
-def _json_cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value.strip()
-    if isinstance(value, float):
-        # In a JSON number the point is always decimal, which a fourth digit keeps plain.
-        text = repr(value)
-        return f"{text}0" if _LIKE_THOUSANDS.fullmatch(text) else text
-    if isinstance(value, bool):
-        return json.dumps(value)
-    return "" if value is None else str(value)
-
-
-def _find_missing(names: Sequence[str | None]) -> list[str]:
-    """The store's own `steps` has gaps, and no memory."""
-    required = ("step",) if "gap_ms" in names else _REQUIRED
-    return [name for name in required if name not in names]
-
-
-def _require_columns(names: Sequence[str], line: int) -> None:
-    if missing := _find_missing(names):
-        raise BadInputError(
-            f"line {line}: there is no {missing[0]} column: "
-            "a step table needs step, and peak_bytes or gap_ms"
+    def _swallows_rows(self, cells: list[str]) -> bool:
+        """Whether a cell of several lines holds what look like rows of the table."""
+        return any(
+            line.count(self.separator) >= len(self.names) - 1 and re.search(r"[0-9]", line)
+            for cell in cells
+            for line in cell.split("\n")[1:]
         )
 
+    def _is_data(self, cells: list[str], line: int, places: Collection[int]) -> bool:
+        width = len(self.names)
+        if len(cells) == width and any(_VALUE.match(cells[place]) for place in places):
+            return True
+        names = list(map(plain_name, cells))
+        # A logger that was stopped in mid-line and started again writes its header on that line.
+        follows_cut = width > 1 and names[1 - width :] == self._plain_names[1:]
+        if _RULE.fullmatch("".join(cells)) or names == self._plain_names or follows_cut:
+            return False
+        wanted = {self._plain_names[place]: place for place in places}
+        if not wanted or not wanted.keys() <= set(names) or any(map(_VALUE.match, wanted)):
+            return True
+        if any(names.index(name) != place for name, place in wanted.items()):
+            raise BadInputError(
+                f"line {line}: this header differs from the one on line {self.line}: "
+                "save the two tables as two files"
+            )
+        return False
 
-def _find_header(head: list[str]) -> _Header | None:
-    """A whole header, else the likeliest part of one, so that a message can say what it lacks."""
-    head = head[:200]
+
+def find_table(text: Text, choices: Sequence[Choice]) -> SeparatedTable | None:
+    """The table under the header that fits best, or else any table. None if the text is a log."""
+    head = text.head[: 1 << 18].split("\n")[:_HEAD_LINES]
     declared = re.match(r'"?sep=(.)', head[0], re.IGNORECASE)
+    # csv.Sniffer is misled by title lines and decimal commas, so the header decides.
+    separators = (*(declared[1] if declared else ""), *_SEPARATORS, " ")
+    split = {separator: [_split(line, separator) for line in head] for separator in separators}
+    named = [choice for choice in choices if choice.name and not choice.name.isdecimal()]
     found = [
-        _Header(index + 1, separator, [_column(cell) for cell in _split(line, separator)])
-        for separator in (*(declared[1] if declared else ""), *_SEPARATORS, " ")
-        for index, line in enumerate(head)
-        if separator in line
+        ((separator == " ", layout.rank, len(cells) == 1, line), separator, cells)
+        for separator, lines in split.items()
+        for line, cells in enumerate(lines, start=1)
+        if (layout := find_layout(cells, named))
+        and (layout.is_strict or _is_header(cells, separator))
     ]
-    whole = [header for header in found if not _find_missing(header.names)]
-    if whole:
-        # A title may hold the same words, but seldom with a real separator between them.
-        return min(whole, key=lambda header: (header.separator == " ", header.line))
-    partial = (
-        header
-        for header in found
-        if header.separator != " " and any(name in header.names for name in _REQUIRED)
-    )
-    return next(partial, None)
+    if found:
+        (*_, line), separator, names = min(found, key=lambda header: header[0])
+        return SeparatedTable(text, line, separator, names)
+    for separator in (*separators[:-1], " "):
+        rows = [cells for cells in split[separator] if _is_mostly_values(cells)]
+        width, count = next(iter(Counter(map(len, rows)).most_common(1)), (0, 0))
+        is_only_column = separator == " " and all(map(_is_one_value, rows))
+        # Many a log has some lines of numbers between spaces.
+        share = 0.8 if separator == " " else 0.5
+        if not count or count < share * sum(bool(_VALUE.search(line)) for line in head):
+            continue
+        if is_only_column:
+            return _unknown_table(text, split["\t"], "\t", 1)
+        if width > 1:
+            return _unknown_table(text, split[separator], separator, width)
+    return None
+
+
+def _unknown_table(
+    text: Text, lines: list[list[str]], separator: str, width: int
+) -> SeparatedTable:
+    rows = (n for n, row in enumerate(lines) if len(row) == width and _is_mostly_values(row))
+    start = next(rows, 0)
+    for line in range(start, 0, -1):
+        names = lines[line - 1]
+        is_filler = _RULE.fullmatch("".join(names)) or any(is_unit(n.strip("()[]")) for n in names)
+        if len(names) == width and not is_filler and not any(map(_VALUE.match, names)):
+            return SeparatedTable(text, line, separator, names)
+    return SeparatedTable(text, start, separator, [str(n + 1) for n in range(width)])
+
+
+def _is_header(cells: list[str], separator: str) -> bool:
+    """Spaces also part the words of a log's line, and a name from its unit."""
+    return separator != " " or not any(_VALUE.match(c) or is_unit(c.strip("()[]")) for c in cells)
+
+
+def _is_mostly_values(cells: list[str]) -> bool:
+    values = sum(bool(re.fullmatch(r"[-+]?[0-9][-+0-9:/.,TZe ]*[A-Za-z%]{0,5}", c)) for c in cells)
+    return values > 0 and values * 2 >= sum(map(bool, cells))
+
+
+def _is_one_value(cells: list[str]) -> bool:
+    return len(cells) == 1 or (len(cells) == 2 and is_unit(cells[1]))
 
 
 def _split(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = line.lstrip("# ").rstrip()
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except (csv.Error, ValueError):
         return []
-
-
-def _rows(text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold data, each at least as wide as the header."""
-    body = "".join(text.split("\n", header.line)[header.line :])
-    source = io.StringIO(body)
-    reader = csv.reader(
-        map(_without_comment, source), delimiter=header.separator, skipinitialspace=True
-    )
-    width, step = len(header.names), header.names.index("step")
-    last_line = header.line + body.count("\n") + 1
-    end = header.line
-    try:
-        for cells in reader:
-            line, end = end + 1, header.line + reader.line_num
-            if end > line and _swallows_rows(cells, header):
-                raise BadInputError(f'line {line}: a quote (") is never closed: close or remove it')
-            if len(cells) == width and cells[step].isdigit():
-                yield line, cells
-            elif _is_data(cells, header, line):
-                if any(cell.strip() for cell in cells[width:]):
-                    raise BadInputError(
-                        f"line {line} has {len(cells)} cells and the header {width}: "
-                        f"put quotes around values that hold {header.separator!r}"
-                    )
-                if len(cells) < width and end == last_line:
-                    raise BadInputError(f"line {line} is cut short: complete or remove it")
-                yield line, cells + [""] * (width - len(cells))
-    except csv.Error as error:
-        raise BadInputError(f"line {end + 1}: {error}: look for an unclosed quote") from error
-
-
-def _without_comment(line: str) -> str:
-    is_comment = line.startswith(("# ", "##", "#\n", "```", "//"))
-    return "\n" if is_comment else line
-
-
-def _swallows_rows(cells: list[str], header: _Header) -> bool:
-    """Whether a cell of several lines holds what look like rows of the table."""
-    return any(
-        line.count(header.separator) >= len(header.names) - 1 and re.search(r"[0-9]", line)
-        for cell in cells
-        for line in cell.split("\n")[1:]
-    )
-
-
-def _is_data(cells: list[str], header: _Header, line: int) -> bool:
-    if _RULE.fullmatch("".join(cells)):
-        return False
-    if not any(cell[-1:] in "pP " and _column(cell) == "step" for cell in cells):
-        return True
-    names = [_column(cell) for cell in cells]
-    if _find_missing(names):
-        return True
-    if _places(names) != _places(header.names):
-        raise BadInputError(
-            f"line {line}: this header differs from the one on line {header.line}: "
-            "save the two tables as two files"
-        )
-    return False
-
-
-def _places(names: list[str | None]) -> dict[int, str]:
-    return {place: name for place, name in enumerate(names) if name}
+    return [cell.strip() for cell in cells]
