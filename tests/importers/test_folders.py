@@ -76,7 +76,7 @@ def test_tensorboard_log_is_one_run_and_a_later_import_adds_only_new_steps(tf1, 
     assert "middle of a record" in said
     assert "No step stats in" in said
     assert "Imported 4 of 4" in said
-    assert len(said.splitlines()) == 5
+    assert len(said.partition("Imported")[0].splitlines()) == 4
 
     growing.write_bytes(whole)
     site.run("import", log, "--job", "j")

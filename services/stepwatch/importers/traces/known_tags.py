@@ -53,9 +53,9 @@ def _match(entry: dict[str, Any], tags: dict[str, float], unit_bytes: int) -> li
 
 def _find_unit(entry: dict[str, Any], tags: dict[str, float]) -> int | None:
     if "unit" in entry:
-        return _UNIT_BYTES[entry["unit"].lower()]
+        return _UNIT_BYTES[str(entry["unit"]).lower()]
     reserved = tags.get(entry["whole_blocks"], 0)
-    sizes = [_UNIT_BYTES[unit.lower()] for unit in entry["units"]]
+    sizes: list[int] = [_UNIT_BYTES[unit.lower()] for unit in entry["units"]]
     fitting = [size for size in sizes if _is_whole(reserved * size / _BLOCK_BYTES)]
     return fitting[0] if len(fitting) == 1 else None
 
