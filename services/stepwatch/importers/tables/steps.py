@@ -1,36 +1,24 @@
 """A table's readings into payloads, with identities that a second import repeats."""
 
-import re
 import sqlite3
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 from operator import attrgetter
-from typing import TypeVar
 
-from stepwatch.errors import BadInputError, UnavailableError
-from stepwatch.importers.json_records import keyword
-from stepwatch.importers.tables.cells import Table
+from stepwatch.errors import UnavailableError
 from stepwatch.importers.tables.grouping import Grouping, is_sample
-from stepwatch.importers.tables.numbers import DURATIONS, read_numbers, read_whole_numbers
 from stepwatch.importers.tables.readings import Reading
 from stepwatch.importers.tables.step_file import Step, StepFile
-from stepwatch.importers.tables.times import read_times
-from stepwatch.importers.traces.placement import Labels
 from stepwatch.wire.clocks import ELAPSED_METHOD
-from stepwatch.wire.envelope import Origin, check_name
+from stepwatch.wire.envelope import Origin
 from stepwatch.wire.ids import derived_id
-from stepwatch.wire.phase import parse_phase
-from stepwatch.wire.times import LATEST_MICROS, WALL_CLOCK_MICROS, YEAR_2000_MICROS
+from stepwatch.wire.times import WALL_CLOCK_MICROS, YEAR_2000_MICROS
 from stepwatch.wire.v1 import payload_pb2
-from stepwatch.wire.v1.payload_pb2 import PHASE_TRAIN, Payload, Phase
+from stepwatch.wire.v1.payload_pb2 import Payload
 
 _STEPS_AT_ONCE = 10_000
 _ROWS_AT_ONCE = 50_000
-_Label = TypeVar("_Label")
-_LONGEST_MS = LATEST_MICROS // 10_000
-_WHOLE_WITH_POINT = re.compile(r"([0-9]+)\.0")
 
 
 def make_payloads(readings: Iterable[Reading]) -> Iterator[tuple[Origin, Payload]]:
@@ -112,72 +100,3 @@ def _add_rows(message: payload_pb2.Step, step: Step, method: str) -> None:
                 limit_bytes=limit,
                 method=method,
             )
-
-
-def read_steps(table: Table, labels: Labels, default_run: str) -> Iterator[tuple[Origin, Payload]]:
-    r = _Rows(table, labels, default_run)
-    if None in r.numbers:
-        line = table.lines[r.numbers.index(None)]
-        raise BadInputError(f"line {line} has no step: give it one, or remove the row")
-    names = (table.lines, r.jobs, r.runs, r.workers, r.phases, r.numbers, r.times, r.allocators)
-    cells = zip(*names, *zip(*r.sizes, strict=True), r.nanos, r.gaps, r.waits, strict=True)
-    return make_payloads(map(Reading._make, cells))
-
-
-class _Rows:
-    """Every column, checked and with its defaults."""
-
-    def __init__(self, table: Table, labels: Labels, default_run: str) -> None:
-        self.table = table
-        self.numbers = read_whole_numbers(table, "step")
-        self.times = read_times(table)
-        self.has_times = any(self.times)
-        self.nanos, self.gaps, self.waits = (_read_nanos(table, column) for column in DURATIONS)
-        sizes = (read_whole_numbers(table, f"{size}_bytes") for size in ("peak", "held", "limit"))
-        self.sizes = list(zip(*sizes, strict=True))
-        self.jobs = self._names("job", None, labels.job)
-        self.runs = self._names("run", labels.run, default_run)
-        self.workers = self._names("worker", labels.worker, "0")
-        self.phases = self._labels("phase", labels.phase, PHASE_TRAIN, _phase)
-        allocators = self._names("allocator", None, "host")
-        self.allocators = [
-            None if sizes == (None, None, None) else allocator
-            for allocator, sizes in zip(allocators, self.sizes, strict=True)
-        ]
-
-    def _names(self, column: str, flag: str | None, default: str) -> list[str]:
-        return self._labels(column, flag, default, lambda cell: _name(column, cell))
-
-    def _labels(
-        self, column: str, flag: _Label | None, default: _Label, parse: Callable[[str], _Label]
-    ) -> list[_Label]:
-        cells = self.table.columns.get(column)
-        if flag is not None or cells is None:
-            return [default if flag is None else flag] * len(self.table.lines)
-        parsed = {}
-        for cell in dict.fromkeys(cells):
-            try:
-                parsed[cell] = parse(cell) if cell else default
-            except BadInputError as error:
-                line = self.table.lines[cells.index(cell)]
-                raise BadInputError(f"line {line}: {error}") from error
-        return [parsed[cell] for cell in cells]
-
-
-def _read_nanos(table: Table, column: str) -> list[int | None]:
-    numbers = read_numbers(table, column, below=_LONGEST_MS)
-    return [None if ms is None else round(ms * 1_000_000) for ms in numbers]
-
-
-def _name(column: str, cell: str) -> str:
-    check_name(column, name := unicodedata.normalize("NFC", cell))
-    # pandas writes ranks as 1.0 once a column has a gap.
-    if column == "worker" and (whole := _WHOLE_WITH_POINT.fullmatch(name)):
-        return whole[1]
-    if column == "allocator" and re.fullmatch(r"host|heap|pool|cuda:[0-9]+", keyword(name)):
-        return keyword(name)
-    return name
-
-
-def _phase(cell: str) -> Phase:
-    return parse_phase(keyword(cell[:60]))
