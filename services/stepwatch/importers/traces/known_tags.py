@@ -11,7 +11,7 @@ from stepwatch.importers.tables.units import BYTES, DECIMAL_BYTES
 from stepwatch.wire.phase import parse_phase
 from stepwatch.wire.v1.payload_pb2 import Phase
 
-_UNIT_BYTES = BYTES | DECIMAL_BYTES
+_UNIT_BYTES: dict[str, int] = BYTES | DECIMAL_BYTES
 _BLOCK_BYTES = 2 << 20
 # What a 32-bit float may be off by.
 _PRECISION = 2.0**-23
@@ -53,9 +53,9 @@ def _match(entry: dict[str, Any], tags: dict[str, float], unit_bytes: int) -> li
 
 def _find_unit(entry: dict[str, Any], tags: dict[str, float]) -> int | None:
     if "unit" in entry:
-        return _UNIT_BYTES[str(entry["unit"]).lower()]
+        return _UNIT_BYTES[entry["unit"].lower()]
     reserved = tags.get(entry["whole_blocks"], 0)
-    sizes: list[int] = [_UNIT_BYTES[unit.lower()] for unit in entry["units"]]
+    sizes = [_UNIT_BYTES[unit.lower()] for unit in entry["units"]]
     fitting = [size for size in sizes if _is_whole(reserved * size / _BLOCK_BYTES)]
     return fitting[0] if len(fitting) == 1 else None
 
