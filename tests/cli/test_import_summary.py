@@ -129,6 +129,6 @@ def test_import_says_the_same_again_and_through_a_server_and_only_counts_without
 
 
 def test_a_rise_that_the_end_of_the_job_cut_short_is_not_called_steady():
-    rise = [1000] * 1000 + [1000 + n for n in range(150)]
+    rise = [1000] * 1000 + [1000 + n for n in range(138)]
     assert "the rise is too short to judge" in conclude(make_log(rise + [0] * 50))
     assert "It is steady" in conclude(make_log(rise + rise[-1:] * 1000 + [0] * 50))

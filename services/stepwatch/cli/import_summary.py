@@ -27,8 +27,6 @@ _OUTCOMES = {
     "too_short": "too short to judge",
     "steady": "steady",
 }
-# A process that has exited, or was killed, keeps less than this share of its peak.
-_RELEASED_SHARE = 0.1
 
 _ALERTS = """
     SELECT job, run, worker, allocator, rule, state, summary FROM alerts
@@ -125,8 +123,8 @@ def _describe_memory(
     for tally, verdict in judged[:shown]:
         yield _describe_series(tally)
         if verdict:
-            alert = growth_alerts.get(tally.series[:3])
-            aside = "" if alerts is None else _compare_with_store(tally, verdict, alert)
+            own = growth_alerts.get(tally.series[:3])
+            aside = "" if alerts is None else _compare_with_store(tally, verdict, own)
             yield f"  {_conclude(tally, verdict)} {aside}".rstrip()
     if rest := judged[shown:]:
         outcomes = Counter(verdict.outcome for _, verdict in rest if verdict)
@@ -177,11 +175,11 @@ def _describe_growth(tally: MemoryTally, growth: Growth, look: Look, ended: Look
     rate = ", ".join(list_rates(growth, tally.clock)) or format_bytes(growth.grown_bytes)
     onset_step = None if growth.steps_have_restarted else growth.onset_step
     how = f"by {rate}, from {_name_moment(tally, growth.onset_seconds, onset_step)}"
-    is_released = tally.last_bytes < _RELEASED_SHARE * tally.bytes.high
+    is_released = tally.used_until_seconds < tally.seconds.high
     fall = f"It fell to {format_bytes(tally.last_bytes)} at the end, as when a job ends or dies."
-    if ended:
+    if ended and ended.seconds <= tally.used_until_seconds:
         stop = f"That had stopped by {_name_moment(tally, ended.seconds, ended.step)}."
-        return f"It grew {how}. {fall if is_released else stop}"
+        return f"It grew {how}. {stop} {fall if is_released else ''}".rstrip()
     if is_released:
         return f"It grew {how}. {fall}"
     if tally.clock == "none":

@@ -25,6 +25,8 @@ from stepwatch.wire.clocks import ELAPSED_METHOD, FIRST_DATE, Clock
 _BYTES_AT_ONCE = 1 << 20
 # As in a live pass, readings that come together are put in time order, and a repeat counts once.
 _ROWS_AT_ONCE = 100_000
+# A process that has exited, or was killed, keeps less than this share of its peak.
+_RELEASED_SHARE = 0.1
 _NAMES = ("job", "run", "worker", "phase")
 
 
@@ -57,6 +59,7 @@ class MemoryTally:
     steps: Span = field(default_factory=Span)
     bytes: Span = field(default_factory=Span)
     last_bytes: float = math.nan
+    used_until_seconds: float = 0
     limit_bytes: float | None = None
     is_elapsed: bool = False
 
@@ -77,6 +80,8 @@ class MemoryTally:
         self.steps.widen(rows[:, STEP])
         self.bytes.widen(sizes)
         self.last_bytes = float(sizes[-1])
+        if len(in_use := rows[~(sizes < _RELEASED_SHARE * self.bytes.high), SECONDS]):
+            self.used_until_seconds = max(self.used_until_seconds, float(in_use[-1]))
         if (limits > 0).any():
             self.limit_bytes = float(limits[limits > 0][-1])
         if self.replayed:

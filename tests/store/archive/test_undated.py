@@ -71,7 +71,7 @@ def test_an_undated_run_that_an_early_release_stored_is_as_old_as_the_upgrade():
         migrate(db, read_migrations()[:10])
         db.execute(
             "INSERT INTO internal.workers (job, run, worker, started_at, last_seen_at) "
-            "VALUES ('job', 'run', '0', '2000-01-01Z', '2000-01-02Z')"
+            "VALUES ('job', 'run', '0', '2000-01-01', '2000-01-02')"
         )
         migrate(db, read_migrations())
         age = "SELECT epoch(now() - stored_at) FROM internal.workers"

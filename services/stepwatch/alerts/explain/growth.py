@@ -88,7 +88,7 @@ def explain_leaks(context: Context, found: Sequence[Finding | Leak]) -> Iterator
         yield _describe(leak, pools.get(place), known, end)
 
 
-def _read_elapsed_ends(context: Context, job: str, run: str) -> dict[tuple[str, ...], float]:
+def _read_elapsed_ends(context: Context, job: str, run: str) -> dict[object, float]:
     """The last time of each series whose times count from the start of its log."""
     rows = context.db.execute(_ELAPSED_ENDS, [job, run, FIRST_DATE, ELAPSED_METHOD]).fetchall()
     return {row[:3]: row[3] for row in rows}

@@ -26,7 +26,8 @@ class Waited(BaseModel):
     refused: list[str] = Field([], description="The reasons for those that became dead letters.")
     problem: str | None = Field(None, description="Why ingest has stopped, if it has.")
     deletion_days: dict[str, float | None] = Field(
-        {}, description="Once done: the ages at which rows are deleted, by their settings' names."
+        default={},
+        description="Once done: the ages at which rows are deleted, by their settings' names.",
     )
 
 
