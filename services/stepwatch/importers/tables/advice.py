@@ -95,9 +95,10 @@ def refuse_log(problem: str, text: Text, path: Path, labels: TableLabels) -> Bad
     labelled = [match["label"] for match in sizes]
     if len(labelled) > len(set(labelled)):
         size = sizes[labelled.index(max(set(labelled), key=labelled.count))]
+        flags = ["--pattern", _pattern(size)]
         return UnknownFormatError(
             f"{problem}. It has lines such as {size.string[:200]!r}. Check the pattern and "
-            f"its unit in this command, and run it: {command(path, labels, ['--pattern', _pattern(size)])}"
+            f"its unit in this command, and run it: {command(path, labels, flags)}"
         )
     shown = ", ".join(repr(line[:100]) for line in lines[:3])
     return UnknownFormatError(

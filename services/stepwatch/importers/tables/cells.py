@@ -30,8 +30,8 @@ class SeparatedTable(Table):
         self._plain_names = list(map(plain_name, names))
         self._first_row = line + 1
         start, first, _ = next(self.rows(()), (0, [], True))
-        words = [cell.strip("()[] ") for cell in first]
-        if words and all(is_unit(word) or word.lower() in _NO_UNIT for word in words):
+        if _is_units_row(first):
+            words = (cell.strip("()[] ") for cell in first)
             self.units = {place: word for place, word in enumerate(words) if is_unit(word)}
             self._first_row = start + 1
 
@@ -68,7 +68,7 @@ class SeparatedTable(Table):
 
     def _is_data(self, cells: list[str], line: int, places: Collection[int]) -> bool:
         width = len(self.names)
-        if len(cells) == width and any(_VALUE.match(cells[place]) for place in places):
+        if len(cells) == width and any(_VALUE.match(cells[place]) for place in places if place):
             return True
         names = list(map(plain_name, cells))
         # A logger that was stopped in mid-line and started again writes its header on that line.
@@ -126,7 +126,7 @@ def _unknown_table(
     start = next(rows, 0)
     for line in range(start, 0, -1):
         names = lines[line - 1]
-        is_filler = _RULE.fullmatch("".join(names)) or any(is_unit(n.strip("()[]")) for n in names)
+        is_filler = _RULE.fullmatch("".join(names)) or _is_units_row(names)
         if len(names) == width and not is_filler and not any(map(_VALUE.match, names)):
             return SeparatedTable(text, line, separator, names)
     return SeparatedTable(text, start, separator, [str(n + 1) for n in range(width)])
@@ -135,6 +135,11 @@ def _unknown_table(
 def _is_header(cells: list[str], separator: str) -> bool:
     """Spaces also part the words of a log's line, and a name from its unit."""
     return separator != " " or not any(_VALUE.match(c) or is_unit(c.strip("()[]")) for c in cells)
+
+
+def _is_units_row(cells: list[str]) -> bool:
+    words = [cell.strip("()[] ") for cell in cells]
+    return bool(words) and all(is_unit(word) or word.lower() in _NO_UNIT for word in words)
 
 
 def _is_mostly_values(cells: list[str]) -> bool:

@@ -125,7 +125,7 @@ class RowReader:
         earlier = latest.get(readings[0].allocator) if readings else None
         is_read = any(column.place == place for column in self._columns)
         is_shorter = earlier and _whole_length(cells[place]) < _whole_length(earlier[place])
-        return None if is_read and is_shorter else readings
+        return None if is_read and (is_shorter or not readings) else readings
 
     def _read(self, line: int, cells: list[str]) -> list[Reading] | None:
         labels, readings = self._labels, []
@@ -203,7 +203,8 @@ class RowReader:
 
     def _mean_duration(self, series: tuple[str, str], step: int, total: int) -> int | None:
         """Of the steps since the previous row. It is unknown where the total was reset."""
-        last_step, last_total = self._totals.get(series, (0, 0))
+        # A log that starts later may be of a resumed run, whose total began again.
+        last_step, last_total = self._totals.get(series, (0 if step == 1 else step, 0))
         self._totals[series] = step, total
         if step <= last_step or total < last_total:
             return None

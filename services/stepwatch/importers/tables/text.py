@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stepwatch.errors import BadInputError
-from stepwatch.importers.content import open_content
+from stepwatch.importers.content import HEAD_BYTES, open_content
 
 MAX_LINE_CHARACTERS = 1 << 22
 _CHUNK_BYTES = 1 << 20
@@ -27,11 +27,14 @@ class Text:
 
         self._path = path
         with open_content(path) as content:
-            # Half a character at the end of the sample would rule out UTF-8.
-            sample = content.head.rstrip(_NOT_ASCII)
-        found = from_bytes(
+            head = content.head
+        # Half a character at the end of the sample would rule out UTF-8.
+        sample = head.rstrip(_NOT_ASCII) if len(head) == HEAD_BYTES else head
+        fits = from_bytes(
             sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
-        ).best()
+        )
+        # Its own ranking takes a lone € in UTF-8 for three letters of Windows-1252.
+        found = max(fits, key=lambda fit: fit.multi_byte_usage, default=None)
         self._encoding = found.encoding if found else "utf_8"
         self.head = _TERMINAL_CODE.sub("", next(self.chunks(), ""))
 

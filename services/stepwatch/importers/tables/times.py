@@ -18,12 +18,14 @@ _NANOS_IN_UNIT = {"seconds": 10**9, "milliseconds": 10**6, "microseconds": 10**3
 _FIX = "write it as 2026-12-31T09:00:00Z"
 _COMPACT = re.compile(r"20[0-9]{2}[01][0-9][0-3][0-9]([0-9]{6})?")
 _CLOCK = re.compile(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?( ?[AP]M)?", re.IGNORECASE)
-_YEAR_FIRST = re.compile(r"^([0-9]{4})[-/.年] ?([0-9]{1,2})[-/.月] ?([0-9]{1,2})[.日_:]?")
+_YEAR_FIRST = re.compile(r"(?<!\S)([0-9]{4})[-/.年] ?([0-9]{1,2})[-/.月] ?([0-9]{1,2})[.日]?")
 _YEAR_LAST = re.compile(
-    r"(?<![0-9:./-])([0-9]{1,2})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|(?<!-)[0-9]{2})(?![0-9])[._]?"
+    r"(?<![0-9:./-])([0-9]{1,2})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|(?<!-)[0-9]{2})(?![0-9])\.?"
 )
 # dateutil turns the sign of GMT+1 round, and refuses the name that Go and JavaScript add after it.
-_AROUND_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-])|(?<=[+-]\d{4}) [A-Z]{3,5}$| ?\(.*\)|\[.*\]$")
+_AROUND_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-])|([+-][0-9:]+) [A-Z]{3,5}$| ?\(.*\)|\[.*\]$")
+_BEFORE_CLOCK = re.compile(r"^([^:]*[0-9]{4}(?=:)|[^:]*(?=_))[_:](?=[0-9]+:)")
+_LEAP_SECOND = re.compile(r"(?<=:59:)60\b")
 
 
 class Times:
@@ -72,7 +74,9 @@ class Times:
             try:
                 moment = datetime.fromisoformat(cell.replace("/", "-", 2))
             except ValueError:
-                moment = _parse(self._with_iso_date(unicodedata.normalize("NFKC", cell)))
+                text = _BEFORE_CLOCK.sub(r"\1 ", unicodedata.normalize("NFKC", cell))
+                text, leap = _LEAP_SECOND.subn("59", text)
+                moment = _parse(self._with_iso_date(text)) + timedelta(seconds=leap)
             micros = (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND
         except BadInputError:
             raise
@@ -85,7 +89,7 @@ class Times:
 
     def _with_iso_date(self, cell: str) -> str:
         """dateutil would choose between day and month anew for each cell."""
-        if parts := _YEAR_FIRST.match(cell):
+        if parts := _YEAR_FIRST.search(cell):
             year, month, day = parts.groups()
         elif parts := _YEAR_LAST.search(cell):
             year = f"20{parts[4]}"[-4:]
@@ -96,7 +100,7 @@ class Times:
             raise ValueError(cell)
         if int(month) > 12:
             raise BadInputError(f"has its day and month in another order than the others: {_FIX}")
-        rest = f"{cell[: parts.start()]} {cell[parts.end() :].removeprefix('T')}".strip(" ,")
+        rest = f"{cell[: parts.start()]} {cell[parts.end() :].lstrip('T_:')}".strip(" ,")
         return f"{year}-{month:0>2}-{day:0>2} {rest}".strip()
 
     @cached_property
@@ -121,7 +125,7 @@ def _parse(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text)
     except ValueError:
-        text = _AROUND_OFFSET.sub("", text)
+        text = _AROUND_OFFSET.sub(r"\1", text)
     # dateutil fills in what is missing, which shows as a difference between two defaults.
     defaults = (datetime(2000, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=UTC))
     one, other = (parser.parse(text, default=default, tzinfos=_zone) for default in defaults)
