@@ -11,6 +11,7 @@ from stepwatch.errors import BadInputError
 
 # Comments and code fences come along when records are pasted from a page.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1e]+|(?://|#|```)[^\n]*)*")
+_LINE_OF_TEXT = re.compile(r"^\[?\w", re.MULTILINE)
 _NOT_PLAIN = re.compile(r"[\W_]+")
 _HEAD_CHARACTERS = 1 << 20
 MAX_RECORD_CHARACTERS = 1 << 24
@@ -67,7 +68,9 @@ def read_records(text: str | Iterable[str]) -> Iterator[tuple[int, Any]]:
 
 
 def is_json(head: str) -> bool:
-    """Whether it starts with objects. A log may open with a bracket, or with one object."""
+    """Whether it starts with objects. A log may open with a bracket, or with a few objects."""
+    if _LINE_OF_TEXT.search(head):
+        return False
     count = 0
     try:
         for _, record in islice(read_records(head), 2):

@@ -92,6 +92,13 @@ def test_sweep_that_a_restart_cut_short_does_not_swap_the_gpus(read):
     assert found == {"cuda:0": [1] * 20, "cuda:1": [2] * 19, "cuda:2": [3] * 19}
 
 
+def test_gpu_with_no_value_keeps_its_turn(read):
+    cells = ("{mib} MiB", "[N/A]", "20 MiB")
+    rows = (f"2026/03/04 10:00:0{{n}}.25{gpu}, {cell}" for gpu, cell in enumerate(cells))
+    table = lines("timestamp, memory.used [MiB]", *rows)
+    assert series(read(table)) == {"cuda:0": MIBS, "cuda:2": [20] * 3}
+
+
 def test_one_gpu_at_uneven_times_is_one_series(read):
     rows = [f"2026/03/04 10:00:{s:02}.250, {s} MiB\n" for s in (1, 2, 40, 41)]
     assert series(read("timestamp, memory.used [MiB]\n" + "".join(rows))) == {
@@ -103,6 +110,18 @@ def test_sizes_that_alternate_with_no_times_need_the_users_word(read):
     table = lines("memory.used [MiB]", "{mib} MiB", "20 MiB")
     assert series(read.as_advised(table)) == {"cuda:0": MIBS, "cuda:1": [20] * 3}
     assert list(series(read(table, "--gpus 1"))) == ["cuda:0"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lines("", "memory.used [MiB]", "{mib} MiB", "990 MiB"),
+        lines("name, memory.used [MiB]", "T4, {mib} MiB", "L4, 990 MiB"),
+    ],
+    ids=["headers", "models"],
+)
+def test_gpus_with_no_times_are_told_apart_by_what_repeats(read, table):
+    assert series(read(table)) == {"cuda:0": MIBS, "cuda:1": [990] * 3}
 
 
 def test_each_process_of_compute_apps_is_a_worker(read):
@@ -199,6 +218,8 @@ def test_mb_in_a_file_means_what_the_user_says(read, header, cell):
 
 ADVISED = {
     "no header": lines("", "2026/03/04 10:00:0{n}.250, 80 %, 16000 MiB, {mib} MiB, 120.50 W"),
+    "free before used": lines("", "15{n}00 MiB, {mib} MiB"),
+    "no header and no units": lines("", "2026/03/04 10:00:0{n}.250, 8{n}, {mib}, 16000"),
     "one column": lines("", "{mib} MiB"),
     "no units": lines("timestamp,memory_used,memory_total", "177261840{n}.5, {mib}, 16000"),
     "seconds as timestamp": lines("timestamp,rss_mib", "{n}.5,{mib}"),
@@ -207,6 +228,7 @@ ADVISED = {
     "unknown memory beside durations": lines("step,duration_ms,vram_now", "{n},5,{mib}"),
     "TensorBoard": lines("Wall time,Step,Value", "177261840{n}.5,{n},{mib}"),
     "log": lines("[I] go", "[I] 10:00:0{n} step {n}, loss is 0.5, GPU mem: {mib}MB, ok"),
+    "log after JSON": lines('{"lr": 1}\n{"seed": 2}', "[I] rss: {mib} MiB"),
     "Python dicts": lines("", "{{'loss': 0.5, 'step': {n}}} then used {mib} MiB"),
 }
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from stepwatch.errors import BadInputError
 from stepwatch.importers.json_records import first_names, is_json
 from stepwatch.importers.tables.advice import (
-    LIKE_MEMORY,
     column_flags,
     command,
     refuse_log,
@@ -24,12 +23,21 @@ from stepwatch.importers.tables.columns import (
     find_layout,
     find_place,
 )
+from stepwatch.importers.tables.guesses import LIKE_MEMORY
 from stepwatch.importers.tables.options import DURATIONS, MEMORY, NAMES, TableLabels
 from stepwatch.importers.tables.readings import Reading
 from stepwatch.importers.tables.rows import RowReader
 from stepwatch.importers.tables.sources import JsonTable, LogTable, Table
 from stepwatch.importers.tables.text import Text
-from stepwatch.importers.tables.turns import MOST_GPUS, Turns, count_by_size, turns_by_time
+from stepwatch.importers.tables.turns import (
+    MOST_GPUS,
+    TimesOfRows,
+    Turns,
+    count_by_lines,
+    count_by_models,
+    count_by_size,
+    turns_by_time,
+)
 from stepwatch.importers.tables.units import UnitError
 from stepwatch.importers.traces.placement import Labels
 
@@ -124,15 +132,21 @@ def _find_turns(table: Table, layout: Layout, path: Path, labels: TableLabels) -
     is_one_series = sum(column.role in MEMORY for column in layout.columns) == 1
     if layout.name == "log" or not is_one_series or layout.has("step", *NAMES):
         return None
-    reader = RowReader(table, layout, labels, "first rows", None)
+    seen = TimesOfRows()
+    reader = RowReader(table, layout, labels, "first rows", seen)
     first = list(islice(reader.readings(lambda _: None), _ROWS_TO_FIND_TURNS))
-    times = [reading.at_micros for reading in first if reading.at_micros]
-    sizes = [reading.peak_bytes or 0 for reading in first]
+    times, sizes = seen.times, [reading.peak_bytes or 0 for reading in first]
     turns = turns_by_time(times)
     # A clock of whole seconds also stamps several readings of one GPU alike.
     is_precise = any(micros % 1_000_000 for micros in times)
     if turns and is_precise and layout.name == "nvidia-smi":
         return turns
+    if not turns and layout.name == "nvidia-smi":
+        place = find_place(table.names, "name")
+        models = [] if place is None else list(islice(table.cells(place), _ROWS_TO_FIND_TURNS))
+        lines = [] if times else [reading.line for reading in first]
+        if count := count_by_models(models) or count_by_lines(lines):
+            return Turns(count)
     if count := turns.count if turns else count_by_size(times, sizes):
         flags = [*column_flags(labels.columns), "--gpus", str(count)]
         raise BadInputError(

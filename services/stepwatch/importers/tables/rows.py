@@ -140,7 +140,8 @@ class RowReader:
             if not (has_memory or self._is_strict):
                 if all(get(role) is None for role in DURATIONS):
                     if self._turns:
-                        self._turns.next_allocator(None)
+                        read_time = dict(self._shared).get("time")
+                        self._turns.next_allocator(read_time(line, cells) if read_time else None)
                     continue
                 if self._needs_memory:
                     return None

@@ -25,6 +25,18 @@ class Turns:
         return f"cuda:{self._turn}"
 
 
+class TimesOfRows(Turns):
+    """Keeps the time of each turn, even that of a GPU which gave no value."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.times: list[int] = []
+
+    def next_allocator(self, at_micros: int | None) -> str:
+        self.times += [at_micros] if at_micros and len(self.times) < 10_000 else []
+        return "cuda:0"
+
+
 def turns_by_time(times: Sequence[int]) -> Turns | None:
     """nvidia-smi reads its GPUs within moments of each other, and then pauses."""
     gaps = [later - earlier for earlier, later in pairwise(times)]
@@ -38,6 +50,19 @@ def turns_by_time(times: Sequence[int]) -> Turns | None:
     is_regular = sweeps.count(count) >= 0.8 * (len(sweeps) - 1)
     is_sure = sweeps.count(count) > 3 or median_low(gaps) < _SWEEP_GAP_MICROS
     return Turns(count, pause) if 1 < count <= MOST_GPUS and is_regular and is_sure else None
+
+
+def count_by_lines(lines: Sequence[int]) -> int | None:
+    """nvidia-smi in a shell's loop prints its header before each sweep."""
+    turns = turns_by_time(lines)
+    return turns.count if turns and len(lines) >= 3 * turns.count else None
+
+
+def count_by_models(models: Sequence[str]) -> int | None:
+    if len(set(models)) < 2:
+        return None
+    counts = range(2, min(MOST_GPUS, len(models) // 2) + 1)
+    return next((count for count in counts if models[count:] == models[:-count]), None)
 
 
 def count_by_size(times: Sequence[int], sizes: Sequence[int]) -> int | None:

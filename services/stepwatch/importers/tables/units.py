@@ -8,11 +8,11 @@ from stepwatch.errors import BadInputError
 
 # No library for units will do: each takes MB for 1000², which most loggers do not mean.
 _POWERS = {prefix: power for power, prefix in enumerate("kmgt", start=1)}
-BYTES = {
+BYTES: dict[str, int] = {
     **dict.fromkeys(["b", "byte", "bytes"], 1),
     **{p + end: 1024**power for p, power in _POWERS.items() for end in ("", "i", "ib")},
 }
-DECIMAL_BYTES = {f"{prefix}b": 1000**power for prefix, power in _POWERS.items()}
+DECIMAL_BYTES: dict[str, int] = {f"{prefix}b": 1000**power for prefix, power in _POWERS.items()}
 NANOS = {
     name: nanos
     for nanos, names in {
