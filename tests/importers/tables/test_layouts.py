@@ -265,6 +265,7 @@ def test_times_of_day_pass_midnight_and_have_no_date(read):
     ("table", "flags", "reason"),
     [
         ("a,b\n1,2\n", "--column memory=c:MiB", r"no one column is called 'c'.*'a' \(1\), 'b'"),
+        ("a,b\n1,2 MiB\n2,oops\n", "--column memory=b", "line 3: b 'oops' is not a number"),
         ("a,b\n1,2\n", "--column size=a", "must be ROLE=NAME"),
         ("a,b\n1,2\n", "--column memory=a:ms", "cannot be in ms"),
         ("a,b\n1,2\n", "--column memory=a:%", "percentage.*--limit"),

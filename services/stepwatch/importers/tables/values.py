@@ -9,7 +9,7 @@ from typing import Any
 from stepwatch.errors import BadInputError
 from stepwatch.importers.json_records import keyword
 from stepwatch.importers.tables.columns import Column, Layout
-from stepwatch.importers.tables.numbers import Numbers, is_missing, split_number
+from stepwatch.importers.tables.numbers import Numbers, is_missing, is_number, split_number
 from stepwatch.importers.tables.options import COUNTS, NAMES, SIZES
 from stepwatch.importers.tables.sources import NOT_ONE_VALUE, Table
 from stepwatch.importers.tables.times import Times
@@ -110,6 +110,8 @@ def _quantity_parser(
             value = round((int(watch[1]) * 3600 + int(watch[2]) * 60 + float(watch[3])) * 1e9)
         else:
             digits, unit = split_number(cell)
+            if not (unit or column_unit or is_number(digits)):
+                raise BadInputError("is not a number: correct it, or leave the cell empty")
             scale = scale_of(unit)
             has_fractions = scale > 1 or not (is_count or is_size)
             number = numbers.read(digits, has_fractions)
