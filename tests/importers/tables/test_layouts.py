@@ -204,6 +204,19 @@ def test_names_keep_their_letters_in_every_encoding(read, encoding, name):
     assert read(f"step,peak_bytes,run\n1,2,{name}".encode(encoding))[0].run == name
 
 
+def test_windows_1252_is_read_though_its_first_accent_comes_late(read):
+    padding = "x" * 2000
+    rows = [f"{n},2,{'plain' if n < 600 else 'café'},{padding}" for n in range(601)]
+    table = "\n".join(["step,peak_bytes,run,note", *rows])
+    assert read(table.encode("cp1252"))[-1].run == "café"
+
+
+def test_total_that_memory_exceeds_is_not_advised_as_its_limit(read):
+    table = "step,rss,heapTotal\n1,199163904,113213440\n2,209163904,123213440\n"
+    first, _ = read.as_advised(table)
+    assert (first.peak_bytes, first.limit_bytes) == (199163904, None)
+
+
 def test_durations_need_no_memory(read):
     readings = read(lines("step,step_time_s", "{n},0.250"))
     assert [(r.allocator, r.duration_nanos) for r in readings] == [(None, 250_000_000)] * 3

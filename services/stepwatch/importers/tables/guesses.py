@@ -1,5 +1,6 @@
 """What the columns of an unknown table probably hold. A guess is only ever shown to the user."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -41,12 +42,24 @@ def likely_choices(table: Table, samples: list[list[str]]) -> Iterator[Choice]:
             sizes.append(choice)
         elif choice.role not in taken or choice.unit:
             others.setdefault(choice.role, choice)
-    yield from others.values()
     if table.names[:1] == ["1"]:
         sizes = _likely_used(sizes, samples, others.values())
     in_bytes = [choice for choice in sizes if choice.unit != "%"] or sizes
+    if in_bytes and "limit" in others and _exceeds(in_bytes[0], others["limit"], table, samples):
+        del others["limit"]
+    yield from others.values()
     # Columns whose names differ only in a number or a run are the series of a wide table.
     yield from (c for c in in_bytes if c == in_bytes[0] or _kind(c) == _kind(in_bytes[0]) != "")
+
+
+def _exceeds(used: Choice, limit: Choice, table: Table, samples: list[list[str]]) -> bool:
+    """Then the total is that of something else, such as the heap."""
+
+    def highest(choice: Choice) -> float:
+        place = find_place(table.names, choice.name)
+        return max(_plain_numbers([] if place is None else samples[place]), default=math.nan)
+
+    return used.unit == limit.unit and highest(used) > highest(limit)
 
 
 def _likely_used(

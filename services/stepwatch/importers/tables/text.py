@@ -27,9 +27,12 @@ class Text:
 
         self._path = path
         with open_content(path) as content:
-            head = content.head
-        # Half a character at the end of the sample would rule out UTF-8.
-        sample = head.rstrip(_NOT_ASCII) if len(head) == HEAD_BYTES else head
+            # ASCII reads the same in UTF-8 and Windows-1252, so only a later stretch may tell.
+            stretches = iter(lambda: content.read(HEAD_BYTES), b"")
+            sample = next((each for each in stretches if not each.isascii()), content.head)
+        if len(sample) == HEAD_BYTES:
+            # Half a character at its end would rule out UTF-8.
+            sample = sample.rstrip(_NOT_ASCII)
         fits = from_bytes(
             sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
         )
