@@ -42,10 +42,10 @@ rivals: torch
 	test -d .tools/rivals || .tools/torch/bin/python -m venv --system-site-packages .tools/rivals
 	.tools/rivals/bin/python -m pip install --quiet traceml-ai wandb
 
-# For the tests of deploy/ and compose.yaml.
+# For the tests of deploy/ and compose.yaml. SeaweedFS is the S3 server in the lake's tests.
 deploy-tools:
-	test -x .tools/deploy/bin/kustomize || micromamba create -qy -p "$(CURDIR)/.tools/deploy" \
-		-c conda-forge docker-compose kustomize
+	test -x .tools/deploy/bin/weed || micromamba create -qy -p "$(CURDIR)/.tools/deploy" \
+		-c conda-forge docker-compose kustomize seaweedfs
 
 fuzz: uv
 	$(RUN) --group test python -m tests.fuzz.fuzz $(ARGS)

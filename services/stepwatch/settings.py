@@ -71,6 +71,7 @@ def _default_data() -> Path:
 
 Address = Annotated[str, AfterValidator(_address)]
 Site = Annotated[str, AfterValidator(_site)]
+Sites = Annotated[tuple[Site, ...], BeforeValidator(_split_commas)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Networks = Annotated[
     tuple[Annotated[str, AfterValidator(_network)], ...], BeforeValidator(_split_commas)
@@ -137,6 +138,19 @@ class Settings(BaseModel):
         pattern=r"^[A-Za-z0-9._-]{1,200}$",
         description="What the topics' names start with. One prefix feeds one store.",
     )
+    shards: int = Field(
+        1, ge=1, le=1024, description="How many stores share the jobs: see [Shards](shards.md)."
+    )
+    shard: int = Field(0, ge=0, description="Which of them a consumer is, counting from 0.")
+    shard_urls: Sites = Field(
+        (),
+        description="Where each shard's consumer listens, in order, for the whole fleet's pages.",
+    )
+    lake: str | None = Field(
+        None,
+        description="A folder or an object store's URL to publish to: see [The lake](lake.md).",
+    )
+    lake_seconds: float = Field(60, gt=0, description="The time between passes to the lake.")
     http: Address = Field(config.DEFAULT_HTTP, description="Where a service listens for HTTP.")
     public_url: Site | None = Field(
         None, description="Where people reach the dashboard, for links. By default, `http`."
