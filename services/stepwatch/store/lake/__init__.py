@@ -1,0 +1,1 @@
+"""Publishes the public tables to Delta Lake."""
