@@ -121,14 +121,14 @@ def fill_disk(rig, noise):
 def exhaust_memory(rig, noise):
     # On a busy machine, the time can run out before the memory does.
     for _ in range(5):
-        answer = rig.send_query(GREEDY_QUERY)
+        answer = rig.send_query(rig.consumer, GREEDY_QUERY)
         if "stopped at the limit" not in answer.text:
             break
     assert (answer.status_code, "memory limit" in answer.text) == (400, True), answer.text
 
 
 def exhaust_time(rig, noise):
-    answer = rig.send_query(SLOW_QUERY)
+    answer = rig.send_query(rig.consumer, SLOW_QUERY)
     assert (answer.status_code, "stopped at the limit" in answer.text) == (400, True), answer.text
 
 

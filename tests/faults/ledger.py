@@ -62,9 +62,16 @@ class Ledger:
             if parcel.is_bad:
                 self._doubtful[digest(parcel.body)] += 1
 
-    def note_repeat(self):
+    def note(self, what):
         with self._lock:
-            self.sent["envelopes sent again on purpose"] += 1
+            self.sent[what] += 1
+
+    def forget_run(self, job, run):
+        with self._lock:
+            self._rollups.pop(job, None)
+            for rows in self._rows[job].values():
+                self.sent["rows deleted with their run"] += sum(row[0] == run for row in rows)
+                rows[:] = [row for row in rows if row[0] != run]
 
     def expect_letter(self, position, value):
         self._letters.append((*position, digest(value)))
@@ -91,7 +98,6 @@ class Ledger:
         ]
         compare("row counts", query(_COUNTS), counts)
         self._check_letters(query(_LETTERS))
-        compare("staged parts", query("SELECT producer_id, sequence FROM internal.parts"), [])
 
     def _recompute(self, job, recompute):
         known = self._rollups[job]

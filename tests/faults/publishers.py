@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import httpx
 
@@ -12,13 +13,16 @@ WORKERS = 3
 ROUND_SECONDS = 0.15
 RETRY_SECONDS = 0.1
 REPEAT_SHARE = 0.1
+MISROUTED_SHARE = 0.2
 
 
 class Publishers:
-    def __init__(self, urls, ledger, seed):
+    def __init__(self, urls, ledger, seed, misroute=None, round_seconds=ROUND_SECONDS):
+        """`misroute` puts a parcel on a wrong shard's topics, past the gateways."""
         self._urls, self._ledger = urls, ledger
+        self._misroute, self._round_seconds = misroute, round_seconds
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._job = None
+        self._jobs = ()
         self._busy = set()
         self._rounds = [0] * WORKERS
         self._client = httpx.Client(trust_env=False, timeout=60)
@@ -28,10 +32,10 @@ class Publishers:
             for worker in range(WORKERS)
         ]
 
-    def publish_as(self, job):
-        """With None, each worker rests once its present round is acknowledged."""
+    def publish_as(self, *jobs):
+        """A round covers every job. With none, each worker rests after its present round."""
         with self._lock:
-            self._job = job
+            self._jobs = jobs
 
     def rounds(self):
         """How many each worker has had acknowledged. Raises what ended a worker."""
@@ -52,19 +56,25 @@ class Publishers:
 
     def _work(self, worker, noise):
         workload, routes = Workload(str(worker), noise), random.Random(noise.random())
-        while not self._closed.wait(ROUND_SECONDS):
+        while not self._closed.wait(self._round_seconds):
             with self._lock:
-                if (job := self._job) is None:
+                if not (jobs := self._jobs):
                     continue
                 self._busy.add(worker)
-            for parcel in workload.next_round(job):
-                self._ledger.acknowledge(parcel, self._deliver(parcel, routes))
+            for parcel in chain.from_iterable(map(workload.next_round, jobs)):
+                self._ledger.acknowledge(parcel, self._route(parcel, routes))
                 if not parcel.is_bad and (noise.random() < REPEAT_SHARE or parcel.in_parts):
-                    self._deliver(parcel, routes)
-                    self._ledger.note_repeat()
+                    self._route(parcel, routes)
+                    self._ledger.note("envelopes sent again on purpose")
             with self._lock:
                 self._rounds[worker] += 1
                 self._busy.remove(worker)
+
+    def _route(self, parcel, routes):
+        """A bad envelope goes the right way, since the ledger must know its letter's position."""
+        if self._misroute and not parcel.is_bad and routes.random() < MISROUTED_SHARE:
+            return self._misroute(parcel, routes)
+        return self._deliver(parcel, routes)
 
     def _deliver(self, parcel, routes):
         while True:

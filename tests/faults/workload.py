@@ -49,16 +49,7 @@ class Workload:
             (pb.TOPIC_STEPS, Payload(steps=[Step(id=0, number=count)]), {}),
         ]
         self._noise.shuffle(contents)
-        return [self._seal(origin, *content) for content in contents]
-
-    def _seal(self, origin, topic, payload, rows):
-        envelope = self._sealer.seal(origin, topic, payload)
-        if payload.ByteSize() > wire.PART_BYTES:
-            envelope.compression, envelope.payload = (
-                pb.COMPRESSION_NONE,
-                payload.SerializeToString(),
-            )
-        return Parcel(origin.job, envelope.SerializeToString(), rows, len(wire.split(envelope)) > 1)
+        return [seal(self._sealer, origin, *content) for content in contents]
 
     def _make_step(self, run, traced):
         draw = self._noise.randrange
@@ -119,6 +110,13 @@ class Workload:
             )
             rows.append((*key, "loss", mean))
         return pb.TOPIC_DEBUG_EVENTS, payload, {"debug_tensors": rows}
+
+
+def seal(sealer, origin, topic, payload, rows):
+    envelope = sealer.seal(origin, topic, payload)
+    if payload.ByteSize() > wire.PART_BYTES:
+        envelope.compression, envelope.payload = pb.COMPRESSION_NONE, payload.SerializeToString()
+    return Parcel(origin.job, envelope.SerializeToString(), rows, len(wire.split(envelope)) > 1)
 
 
 def summarize(steps, keys):
