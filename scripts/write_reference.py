@@ -13,7 +13,7 @@ import typer.main
 from stepwatch.cli.app import app
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
-from stepwatch.web.cookbook import read_cookbook
+from stepwatch.web.cookbook import read_cookbook, read_spark_queries
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `make generate`. Change the code, not this file. -->\n"
@@ -100,12 +100,17 @@ def cookbook() -> Iterator[str]:
     yield "# Cookbook\n"
     yield (
         "Each query runs as it stands, through any of the ways in [SQL](sql.md). They cover all\n"
-        "jobs: on a large store, add a condition on `job` and `run`.\n"
+        "jobs: on a large store, add a condition on `job` and `run`. Under each query is the same\n"
+        "one in Spark SQL, for [Spark](spark.md).\n"
     )
+    spark_queries = read_spark_queries()
     for recipe in read_cookbook():
         yield f"## {recipe.title}\n"
         yield textwrap.fill(recipe.note, 100) + "\n"
         yield f"```sql\n{recipe.sql}\n```\n"
+        yield "<details><summary>In Spark SQL</summary>\n"
+        yield f"```sql\n{spark_queries[recipe.name]}\n```\n"
+        yield "</details>\n"
 
 
 def main() -> None:

@@ -3,7 +3,7 @@ import shutil
 import subprocess
 
 import stepwatch
-from stepwatch.web.cookbook import read_cookbook
+from stepwatch.web.cookbook import read_cookbook, read_spark_queries
 from tests.support.programs import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,7 +28,8 @@ def test_readme_and_sql_examples_give_rows(site, monkeypatch):
 
 def test_cookbook_page_shows_the_queries_that_are_tested():
     shown = [block.strip() for block in blocks(ROOT / "docs" / "cookbook.md", "sql")]
-    assert shown == [recipe.sql for recipe in read_cookbook()]
+    in_spark = read_spark_queries()
+    assert shown == [sql for r in read_cookbook() for sql in (r.sql, in_spark[r.name])]
 
 
 def test_guide_publishes_from_another_language_with_the_schemas_alone(site, tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 from contextlib import closing
 from datetime import datetime, timedelta
 from unittest.mock import ANY
@@ -12,7 +13,7 @@ from stepwatch.importers.files import read_file
 from stepwatch.importers.traces.placement import Labels
 from stepwatch.queries.guard import Limits, run_query
 from stepwatch.rollups.refresh import refresh_rollups
-from stepwatch.web.cookbook import read_cookbook
+from stepwatch.web.cookbook import read_cookbook, read_spark_queries
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, Payload
@@ -150,6 +151,16 @@ def test_question_gets_the_answer_that_was_planted(store, name):
 @pytest.mark.parametrize("name", FLEET_ANSWERS)
 def test_question_about_a_fleet_gets_the_answer_that_was_planted(fleet_store, name):
     assert ask(fleet_store, name) == FLEET_ANSWERS[name]
+
+
+def test_every_question_has_a_spark_query_with_its_columns_and_limit(store):
+    """Only `make spark` runs them."""
+    in_spark = read_spark_queries()
+    assert list(in_spark) == list(RECIPES)
+    for name, sql in RECIPES.items():
+        columns = run_query(store, sql, {}, Limits(seconds=30, rows=1000)).table.column_names
+        assert set(columns) <= set(re.findall(r"\w+", in_spark[name])), name
+        assert re.findall(r"LIMIT \d+", in_spark[name]) == re.findall(r"LIMIT \d+", sql), name
 
 
 def test_slower_loader_is_a_slowdown_and_a_first_step_alone_in_its_minute_is_not(pipeline):

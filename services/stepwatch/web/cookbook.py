@@ -4,6 +4,7 @@ import tomllib
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,16 @@ class Recipe:
 
 @cache
 def read_cookbook() -> tuple[Recipe, ...]:
-    text = resources.files(__package__).joinpath("cookbook.toml").read_text("utf-8")
     return tuple(
         Recipe(name, entry["title"], " ".join(entry["note"].split()), entry["sql"].strip())
-        for name, entry in tomllib.loads(text).items()
+        for name, entry in _read("cookbook.toml").items()
     )
+
+
+def read_spark_queries() -> dict[str, str]:
+    """Each recipe's query in Spark SQL, by the recipe's name. It gives the same answer."""
+    return {name: sql.strip() for name, sql in _read("cookbook-spark.toml").items()}
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath(name).read_text("utf-8"))
