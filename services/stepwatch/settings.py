@@ -23,6 +23,7 @@ from stepwatch.alert_settings import AlertSettings
 from stepwatch.config import kafka as kafka_config
 from stepwatch.config.kafka import KafkaOptions
 from stepwatch.errors import BadInputError, UsageError
+from stepwatch.wire.shards import MOST_SHARDS
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -139,12 +140,16 @@ class Settings(BaseModel):
         description="What the topics' names start with. One prefix feeds one store.",
     )
     shards: int = Field(
-        1, ge=1, le=1024, description="How many stores share the jobs: see [Shards](shards.md)."
+        1,
+        ge=1,
+        le=MOST_SHARDS,
+        description="How many stores share the jobs: see [Shards](shards.md).",
     )
     shard: int = Field(0, ge=0, description="Which of them a consumer is, counting from 0.")
     shard_urls: Sites = Field(
         (),
-        description="Where each shard's consumer listens, in order, for the whole fleet's pages.",
+        description="Where each shard's consumer listens: a URL for each, in order, or one with "
+        "`{shard}` for its number.",
     )
     lake: str | None = Field(
         None,
@@ -263,6 +268,29 @@ class Settings(BaseModel):
     @classmethod
     def _parse_kafka(cls, value: object, info: ValidationInfo) -> Any:
         return kafka_config.parse(info.field_name or "", value)
+
+    @field_validator("shard")
+    @classmethod
+    def _check_shard(cls, shard: int, info: ValidationInfo) -> int:
+        if shard >= (shards := info.data.get("shards", shard + 1)):
+            raise BadInputError(
+                f"shards count from 0, so it must be below shards, which is {shards}"
+            )
+        return shard
+
+    @field_validator("shard_urls")
+    @classmethod
+    def _expand_urls(cls, urls: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        shards = info.data.get("shards", len(urls))
+        if len(urls) == 1 and "{shard}" in urls[0]:
+            return tuple(urls[0].replace("{shard}", str(shard)) for shard in range(shards))
+        if urls and (len(urls) != shards or any("{shard}" in url for url in urls)):
+            raise BadInputError(
+                f"shards is {shards}, so give that many URLs, or one with {{shard}} in it"
+            )
+        if len(set(urls)) < len(urls):
+            raise BadInputError("two shards cannot have the same URL")
+        return urls
 
     def was_given(self, name: str) -> bool:
         return name in self.model_fields_set

@@ -14,6 +14,8 @@ from stepwatch.alerts.silence_scopes import accept_silence
 from stepwatch.alerts.silences import Silence
 from stepwatch.consumer.dead_letters import Replayed, reasons_at, replay
 from stepwatch.consumer.loop import Consumer
+from stepwatch.consumer.membership import read_place
+from stepwatch.consumer.shard_reader import open_reader
 from stepwatch.errors import BadInputError, UnavailableError
 from stepwatch.queries.guard import Limits, Result, run_fixed_query, run_query
 from stepwatch.queries.pool import find_pool, set_capacity
@@ -130,7 +132,7 @@ class LocalAccess:
 
         Call it from one thread at a time. Once it has returned, several may query at once.
         """
-        if self._settings.kafka is None:
+        if self._settings.kafka is None and not read_place(self._store):
             self._catch_up()
         else:
             _ = self._store
@@ -145,7 +147,7 @@ class LocalAccess:
             self.refresh()
 
     def _catch_up(self) -> None:
-        with closing(self._transport.reader()) as reader:
+        with open_reader(self._transport, self._store) as reader:
             settings = self._settings
             Consumer(reader, self._store, settings.lost_seconds, settings.debug_source_text).drain()
         self._schedule.run_now()

@@ -16,7 +16,7 @@ from stepwatch.errors import UsageError
 from stepwatch.wire.envelope import MAX_NAME_CHARACTERS, Origin
 
 _NAMES = (
-    *("job", "run", "worker", "topic_prefix", "grpc"),
+    *("job", "run", "worker", "topic_prefix", "shards", "grpc"),
     *("spool", "spool_mb", "reset_peaks", "trace_every", *KINDS),
     *("diagnose", "debug_source_text", "tags"),
     *TOKENS,

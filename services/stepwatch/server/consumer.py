@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
+from stepwatch.consumer.shard_reader import open_reader
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.http.app import local_url, make_app, serving
 from stepwatch.http.metrics import make_registry, metrics_routes
@@ -52,7 +53,7 @@ def run_consumer(
         lock.acquire()
         store = stack.enter_context(closing(Store(settings.data, settings.store_memory_mb)))
         publisher = stack.enter_context(closing(transport.publisher()))
-        reader = stack.enter_context(closing(transport.reader()))
+        reader = stack.enter_context(open_reader(transport, store))
         consumer = Consumer(reader, store, settings.lost_seconds, settings.debug_source_text)
         schedule = Schedule(store, settings)
         limits = Limits.of(settings)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ MAX_ENVELOPE_BYTES = MAX_PAYLOAD_BYTES + (1 << 20)
 # Leaves room for names and Kafka's framing under a broker's default limit of 1 MiB.
 PART_BYTES = 900_000
 MAX_PARTS = MAX_ENVELOPE_BYTES // PART_BYTES + 1
+_MOST_RUNS = 100_000
 
 TOPIC_SUFFIXES = {
     envelope_pb2.TOPIC_STEPS: "steps",
@@ -72,11 +74,22 @@ if _CAN_COMPRESS:
 
 
 class Sealer:
-    """One producer's identity and count. A forked child must make its own."""
+    """Numbers envelopes, with a producer id for each run. A forked child must make its own.
+
+    A shard gets whole runs, so it sees no holes in the numbers, and keeps one range for each id.
+    """
 
     def __init__(self) -> None:
-        self._producer_id = os.urandom(12).hex()
-        self._sequence = itertools.count(1)
+        self._producers: dict[tuple[str, str], tuple[str, Iterator[int]]] = {}
+
+    def _find_producer(self, origin: Origin) -> tuple[str, Iterator[int]]:
+        """Takes no lock, since a signal handler may seal too. A new id is always safe."""
+        key = origin.job, origin.run
+        if producer := self._producers.get(key):
+            return producer
+        if len(self._producers) >= _MOST_RUNS:
+            self._producers.clear()
+        return self._producers.setdefault(key, (os.urandom(12).hex(), itertools.count(1)))
 
     def seal(self, origin: Origin, topic: Topic, payload: Payload) -> Envelope:
         content = payload.SerializeToString()
@@ -84,11 +97,12 @@ class Sealer:
             raise BadInputError(
                 f"{len(content):,} bytes is over the limit of {MAX_PAYLOAD_BYTES >> 20} MiB a step"
             )
+        producer_id, sequences = self._find_producer(origin)
         return Envelope(
             version=VERSION,
             topic=topic,
-            producer_id=self._producer_id,
-            sequence=next(self._sequence),
+            producer_id=producer_id,
+            sequence=next(sequences),
             job=origin.job,
             run=origin.run,
             worker=origin.worker,
@@ -126,7 +140,7 @@ def check(envelope: Envelope) -> Envelope:
 def split(envelope: Envelope) -> list[bytes]:
     """The topic messages that carry an envelope. The same envelope always gives the same parts."""
     payload = envelope.payload
-    if len(payload) <= PART_BYTES:
+    if len(payload) <= PART_BYTES or envelope.part_count > 1:
         return [envelope.SerializeToString()]
     part = Envelope()
     part.CopyFrom(envelope)

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from hashlib import sha256
 
+MOST_SHARDS = 1024
+
 
 @lru_cache(maxsize=65_536)
 def find_shard(job: str, shards: int) -> int:
@@ -13,3 +15,7 @@ def find_shard(job: str, shards: int) -> int:
 def shard_prefix(prefix: str, shard: int) -> str:
     """Shard 0 has a single store's topics, so that store can become the first of several."""
     return f"{prefix}.shard-{shard}" if shard else prefix
+
+
+def map_topic_name(prefix: str) -> str:
+    return f"{prefix}.shard-map"

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from stepwatch import config
 from stepwatch.client.warn import warn_once
 from stepwatch.topics.contract import Publisher
+from stepwatch.wire.shards import MOST_SHARDS
 
 KINDS = ("kafka", "url", "data")
 # The first that is set. A job on the server's machine may share the server's settings.
@@ -36,6 +37,7 @@ class Destination:
     token: str | None = field(default=None, repr=False)
     kafka_settings: Mapping[str, object] = field(default_factory=dict, repr=False, hash=False)
     """Read by `open`: the transport needs sqlite3, which not every job's Python has."""
+    shards: int = 1
 
     def open(self, deadline: float | None = None) -> Publisher:
         """May block and raise. A gateway is not waited for past `deadline`, a monotonic time."""
@@ -52,7 +54,8 @@ class Destination:
                 import_module("stepwatch.topics.kafka.publisher")
         kafka = self.address if self.kind == "kafka" else None
         options = KafkaOptions.of(self.kafka_settings)
-        return Transport(kafka, Path(self.address), self.prefix, options).publisher()
+        transport = Transport(kafka, Path(self.address), self.prefix, options, shards=self.shards)
+        return transport.publisher(reads_map=False)
 
     def guess_listener(self) -> str:
         """Where tfdbg's events go, unless the user says."""
@@ -79,9 +82,17 @@ def choose_destination(sources: list[dict[str, Any]]) -> Destination:
                     return Destination(kind, address.rstrip("/"), token=token)
                 if kind == "kafka":
                     settings = {k: v for k, v in values.items() if k.startswith("kafka_")}
-                    return Destination(kind, address, prefix, token, settings)
+                    return Destination(kind, address, prefix, token, settings, _read_shards(values))
                 return Destination(kind, str(Path(address).expanduser().absolute()), prefix, token)
     return Destination("url", config.DEFAULT_URL, token=token)
+
+
+def _read_shards(values: dict[str, Any]) -> int:
+    text = str(values.get("shards", 1))
+    if text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MOST_SHARDS:
+        return int(text)
+    warn_once("shards", f"shards must be from 1 to {MOST_SHARDS}, not {text!r}; 1 is used instead")
+    return 1
 
 
 def _read_token(values: dict[str, Any]) -> str | None:

@@ -1,7 +1,8 @@
 """Finds the Kafka topics, makes those that are missing, and checks how they are set up."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from kafka import KafkaAdminClient, errors
@@ -18,14 +19,18 @@ MESSAGE_BYTES = PART_BYTES + 100_000
 
 
 def find_topics(
-    cluster: Cluster, admin: KafkaAdminClient, names: Sequence[str]
+    cluster: Cluster,
+    admin: KafkaAdminClient,
+    names: Sequence[str],
+    partitions: int | None = None,
+    settings: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
     """Their metadata, after making those that are missing. It needs no right on the cluster."""
     topics: list[dict[str, Any]] = admin.describe_topics(list(names))
     if hidden := _failing(topics, errors.TopicAuthorizationFailedError):
         raise cluster.deny(f"describe the topics {', '.join(hidden)}")
     if missing := _failing(topics, errors.UnknownTopicOrPartitionError):
-        _create(cluster, admin, missing)
+        _create(cluster, admin, missing, partitions or cluster.options.partitions, settings or {})
         admin.wait_for_topics(missing, timeout_ms=REQUEST_MS)
         topics = admin.describe_topics(list(names))
     for topic in topics:
@@ -34,11 +39,25 @@ def find_topics(
     return topics
 
 
+def have_topics(cluster: Cluster, names: Sequence[str]) -> bool:
+    """Whether they all exist, and this user may see them. It makes none."""
+    with closing(cluster.connect(KafkaAdminClient)) as admin, cluster.explained():
+        topics = admin.describe_topics(list(names))
+    absences = (errors.UnknownTopicOrPartitionError, errors.TopicAuthorizationFailedError)
+    return not any(_failing(topics, error) for error in absences)
+
+
 def _failing(topics: list[dict[str, Any]], error: Any) -> list[str]:
     return sorted(topic["name"] for topic in topics if topic["error_code"] == error.errno)
 
 
-def _create(cluster: Cluster, admin: KafkaAdminClient, names: list[str]) -> None:
+def _create(
+    cluster: Cluster,
+    admin: KafkaAdminClient,
+    names: list[str],
+    partitions: int,
+    settings: Mapping[str, str],
+) -> None:
     options = cluster.options
     lacks = f"Kafka at {cluster.brokers} lacks the topics {', '.join(names)}"
     if not options.create_topics:
@@ -46,7 +65,8 @@ def _create(cluster: Cluster, admin: KafkaAdminClient, names: list[str]) -> None
             f"{lacks}, and kafka_create_topics is false: ask an administrator to make them"
         )
     plan: dict[str, Any] = {
-        "num_partitions": options.partitions,
+        "num_partitions": partitions,
+        "configs": dict(settings),
         "replication_factor": options.replication or -1,
     }
 
@@ -61,7 +81,7 @@ def _create(cluster: Cluster, admin: KafkaAdminClient, names: list[str]) -> None
         topic.get("replication_factor", -1) for topic in ask(validate_only=True)
     )
     if replication >= 3:
-        plan["configs"] = {"min.insync.replicas": "2"}
+        plan["configs"]["min.insync.replicas"] = "2"
     for topic in ask(validate_only=False):
         error = errors.for_code(topic["error_code"])
         if issubclass(error, errors.AuthorizationError):

@@ -13,7 +13,7 @@ from kafka import KafkaAdminClient, KafkaProducer, errors
 from kafka.partitioner import Partitioner, murmur2
 
 from stepwatch.config.kafka import KafkaOptions
-from stepwatch.errors import BadInputError, UnavailableError
+from stepwatch.errors import BadInputError, DeniedError, UnavailableError
 from stepwatch.topics.contract import (
     Partition,
     Position,
@@ -23,8 +23,10 @@ from stepwatch.topics.contract import (
 from stepwatch.topics.kafka.batch import Batch
 from stepwatch.topics.kafka.cluster import CONNECT_MS, Cluster
 from stepwatch.topics.kafka.provision import MESSAGE_BYTES, find_topics
+from stepwatch.topics.kafka.routes import Route
 from stepwatch.wire.envelope import split
-from stepwatch.wire.v1.envelope_pb2 import Envelope
+from stepwatch.wire.shards import shard_prefix
+from stepwatch.wire.v1.envelope_pb2 import Envelope, Topic
 
 _DELIVERY_MS = 15_000
 # By then the producer should have given up by itself.
@@ -52,14 +54,23 @@ class _KeyPartitioner(Partitioner):  # type: ignore[misc]
 
 
 class KafkaPublisher:
+    """One producer serves all shards. Without a route, which it closes, all goes to shard 0."""
+
     def __init__(
-        self, brokers: str, prefix: str, options: KafkaOptions, metadata_ms: int = _METADATA_MS
+        self,
+        brokers: str,
+        prefix: str,
+        options: KafkaOptions,
+        metadata_ms: int = _METADATA_MS,
+        route: Route | None = None,
     ) -> None:
+        self._prefix = prefix
+        self._route = route
         self._metadata_ms = metadata_ms
         self._cluster = Cluster(brokers, options)
         self._open_another = partial(KafkaPublisher, brokers, prefix, options)
         self._action = f"write to the topics {prefix}.*"
-        self._names = topic_names(prefix)
+        self._names: dict[int, dict[Topic, str]] = {}
         self._lock = threading.Lock()
         self._users: Counter[KafkaProducer] = Counter()
         self._failure: tuple[float, UnavailableError] | None = None
@@ -68,9 +79,17 @@ class KafkaPublisher:
         self._finisher = threading.Thread(target=self._finish, name="kafka-batches", daemon=True)
         self._producer: KafkaProducer | None = self._connect()
 
-    def _connect(self) -> KafkaProducer:
+    def _find_topics(self, shard: int) -> dict[Topic, str]:
+        """Once for each shard that a producer writes to, making those that are missing."""
+        names = topic_names(shard_prefix(self._prefix, shard))
         with closing(self._cluster.connect(KafkaAdminClient)) as admin, self._cluster.explained():
-            find_topics(self._cluster, admin, list(self._names.values()))
+            find_topics(self._cluster, admin, list(names.values()))
+        self._names[shard] = names
+        return names
+
+    def _connect(self) -> KafkaProducer:
+        self._names = {}
+        self._find_topics(0)
         producer = self._cluster.connect(
             KafkaProducer,
             acks="all",
@@ -87,9 +106,17 @@ class KafkaPublisher:
         return producer
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Position]:
+        return self.publish_to(self._address(envelopes))
+
+    def _address(self, envelopes: Sequence[Envelope]) -> list[tuple[int, Envelope]]:
+        route = self._route
+        return [(route.find(each.job, each.run) if route else 0, each) for each in envelopes]
+
+    def publish_to(self, addressed: Sequence[tuple[int, Envelope]]) -> list[Position]:
+        """As `publish`, with each envelope's shard given."""
         # The producer's own buffer has no bound. Waiting for every message here gives it one.
         with self._borrow() as producer, self._cluster.explained(self._action):
-            return _await_positions([self._send(producer, envelope) for envelope in envelopes])
+            return _await_positions([self._send(producer, *each) for each in addressed])
 
     def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
         """Does not wait for the brokers, so a partition that is away holds up only its own."""
@@ -101,8 +128,10 @@ class KafkaPublisher:
             batch = Batch(requests, report, _ANSWER_SECONDS)
             for index, request in enumerate(requests):
                 try:
-                    sent = [self._send(producer, envelope) for envelope in request]
-                except errors.KafkaTimeoutError as error:
+                    sent = [self._send(producer, *each) for each in self._address(request)]
+                except DeniedError as error:
+                    batch.settle(index, error)
+                except (errors.KafkaTimeoutError, UnavailableError) as error:
                     # It has waited for metadata, as each of the others would in turn.
                     raise self._explain(error) from error
                 except Exception as error:
@@ -112,8 +141,8 @@ class KafkaPublisher:
                     self._follow(batch, index, sent, waiting)
             self._batches.put((batch, loan.pop_all()))
 
-    def _send(self, producer: KafkaProducer, envelope: Envelope) -> _Sent:
-        name = self._names[envelope.topic]
+    def _send(self, producer: KafkaProducer, shard: int, envelope: Envelope) -> _Sent:
+        name = (self._names.get(shard) or self._find_topics(shard))[envelope.topic]
         key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
         try:
             return name, [producer.send(name, value, key) for value in split(envelope)]
@@ -152,7 +181,7 @@ class KafkaPublisher:
             with closing(self._open_another()) as publisher:
                 for index in sorted(refused):
                     try:
-                        batch.report(index, publisher.publish(refused[index]))
+                        batch.report(index, publisher.publish_to(self._address(refused[index])))
                     except BadInputError as error:
                         batch.report(index, error)
                     del refused[index]
@@ -196,13 +225,15 @@ class KafkaPublisher:
                 self._users -= Counter([producer])
                 is_done = producer is not self._producer and not self._users[producer]
             if is_done:
-                _close_producer(producer)
+                close_producer(producer)
 
     def close(self) -> None:
         self._closed = True
         self._batches.put(None)
+        if self._route:
+            self._route.close()
         if producer := self._producer:
-            _close_producer(producer)
+            close_producer(producer)
 
 
 def _await_positions(sent: list[_Sent]) -> list[Position]:
@@ -224,7 +255,7 @@ def _refuse_size(topic: str) -> BadInputError:
     )
 
 
-def _close_producer(producer: KafkaProducer) -> None:
+def close_producer(producer: KafkaProducer) -> None:
     try:
         producer.close(timeout=1)
     except errors.KafkaError:
