@@ -5,7 +5,7 @@ COPY pyproject.toml uv.lock README.md LICENSE ./
 COPY migrations migrations
 COPY schemas schemas
 COPY services services
-RUN UV_PROJECT_ENVIRONMENT=/opt/stepwatch uv sync --locked --no-editable
+RUN UV_PROJECT_ENVIRONMENT=/opt/stepwatch uv sync --locked --no-editable --extra lake
 
 FROM python:3.12-slim
 COPY --from=build /opt/stepwatch /opt/stepwatch

@@ -12,7 +12,7 @@ kind: StatefulSet
 metadata:
   name: stepwatch-consumer
 spec:
-  # One consumer owns the store.
+  # One consumer owns the store. For several, use ../kubernetes-shards.
   replicas: 1
   serviceName: stepwatch
   selector:
