@@ -31,7 +31,8 @@ def find_java():
 
 
 def fetch_jars(source=POM):
-    folder = ROOT / ".tools" / f"kafka-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
+    folder = ROOT / ".tools" / f"{source.name.partition('-')[0]}-{digest}"
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
