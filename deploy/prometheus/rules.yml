@@ -56,6 +56,15 @@ groups:
         annotations:
           summary: The {{ $labels.task }} job is over 15 minutes late.
 
+      - alert: StepwatchLakeBehind
+        expr: |
+          stepwatch_lake_behind_seconds
+            > ignoring (task) stepwatch_task_interval_seconds{task="lake"} + 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The lake is over five minutes late. Run `stepwatch status` for the reason.
+
       - alert: StepwatchRuleFailing
         expr: stepwatch_alerts{rule="rule_failed", state="firing"} > 0
         for: 5m

@@ -54,7 +54,9 @@ class LocalAccess:
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return Schedule(self._store, self._settings)
+        schedule = Schedule(self._store, self._settings)
+        self._opened.callback(schedule.lake.close)
+        return schedule
 
     def publisher(self) -> Publisher:
         return self._transport.publisher()
@@ -91,9 +93,13 @@ class LocalAccess:
         return self._schedule.deletion_days()
 
     def drain(self) -> None:
+        self._schedule.lake.follow_setting()
         self._catch_up()
         self._schedule.notify_now()
-        self._schedule.retain_now()
+        try:
+            self._schedule.publish_now()
+        finally:
+            self._schedule.retain_now()
 
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         self._freshen()

@@ -69,6 +69,6 @@ def _in_units(name: str, value: float) -> str:
         return format_bytes(value)
     if name.endswith("_ratio"):
         return f"{value:.0%}"
-    if name.endswith(("_up", "_failing")):
+    if name.endswith(("_up", "_failing", "_waiting")):
         return "yes" if value else "no"
     return f"{value:,}"

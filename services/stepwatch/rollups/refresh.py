@@ -17,6 +17,7 @@ from stepwatch.rollups.metrics import refresh_metrics
 from stepwatch.rollups.run_summaries import refresh_run_summaries
 from stepwatch.store.archive.catalog import TABLES, unarchive
 from stepwatch.store.database import Store
+from stepwatch.store.lake import changes
 
 # A slice is one transaction. A gap also ends it, so that an old import beside live steps does not
 # make it scan all that lies between them.
@@ -40,6 +41,13 @@ _REACHED = """
     FROM stale GROUP BY ALL"""
 _TABLES = [name for name in TABLES if name.startswith("rollup_")]
 _CLEAR = "DELETE FROM internal.stale_minutes WHERE window_end BETWEEN $first AND $last"
+# What the lake is told of. A job's windows go when the only run in them is deleted.
+_WINDOWS = "SELECT '{table}' AS source, {owner}, window_end AS moment FROM windows"
+_MINUTES = """
+    SELECT source, job, run, worker, window_end AS moment
+    FROM stale, (VALUES ('rollup_metrics', has_metrics OR has_steps), ('rollup_ops', has_traces),
+                        ('rollup_operations', has_operations)) AS rollups (source, is_changed)
+    WHERE is_changed"""
 
 
 class PassLimits(NamedTuple):
@@ -110,11 +118,16 @@ def _refresh_slice(db: DuckDBPyConnection, bounds: windows.Bounds) -> None:
     db.execute(_CLAIM, bounds)
     db.execute(_CLEAR, bounds)
     unarchive(db, _TABLES, _REACHED)
+    if has_lake := changes.is_tracking(db):
+        changes.mark(db, _MINUTES)
 
     def clear_windows(table: str, keys: str, filled: str, changed: str) -> None:
         names = {"table": table, "keys": keys, "filled": filled, "changed": changed}
         db.execute(windows.FIND.format(**names), bounds)
         db.execute(windows.FORGET.format(**names), bounds)
+        if has_lake:
+            owner = keys.removesuffix(", phase")
+            changes.mark(db, _WINDOWS.format(table=table, owner=owner), removes=owner == "job")
 
     with_waits = latency.has_waits(db, bounds)
     clear_windows("rollup_latency", windows.SERIES, "has_steps", "has_steps")

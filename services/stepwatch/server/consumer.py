@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from stepwatch.alerts.notify.outbox import check_receivers
 from stepwatch.consumer.loop import Consumer
-from stepwatch.consumer.shard_reader import open_reader
+from stepwatch.consumer.shard_reader import ShardReader, open_reader
 from stepwatch.gateway.intake import intake_routes
 from stepwatch.http.app import local_url, make_app, serving
 from stepwatch.http.metrics import make_registry, metrics_routes
@@ -20,18 +20,32 @@ from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
 from stepwatch.store.database import Store
 from stepwatch.store.folder import FolderLock
+from stepwatch.topics.contract import Reader
 from stepwatch.topics.transport import Transport
 from stepwatch.web.api.alerts import alert_routes
 from stepwatch.web.api.metrics import StatusCollector
 from stepwatch.web.api.progress import progress_routes
 from stepwatch.web.api.query import query_routes
 from stepwatch.web.api.replay import replay_routes
-from stepwatch.web.api.status import Ingest, Running, Status, collect_status, status_routes
+from stepwatch.web.api.status import (
+    Ingest,
+    Running,
+    Sharding,
+    Status,
+    collect_status,
+    status_routes,
+)
 from stepwatch.web.api.upkeep import upkeep_routes
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
 
 log = logging.getLogger(__name__)
+
+
+def _report_sharding(reader: Reader) -> Sharding | None:
+    if not isinstance(reader, ShardReader):
+        return None
+    return Sharding(reader.shards, reader.passed_on.total(), reader.describe_wait())
 
 
 def run_consumer(
@@ -56,6 +70,7 @@ def run_consumer(
         reader = stack.enter_context(open_reader(transport, store))
         consumer = Consumer(reader, store, settings.lost_seconds, settings.debug_source_text)
         schedule = Schedule(store, settings)
+        schedule.lake.follow_setting()
         limits = Limits.of(settings)
 
         def report_ingest() -> Ingest:
@@ -64,7 +79,10 @@ def run_consumer(
         started_at = datetime.now(UTC)
 
         def report_status() -> Status:
-            running = Running(started_at, report_ingest(), schedule.report())
+            running = Running(
+                *(started_at, report_ingest(), schedule.report()),
+                *(schedule.lake.report(), _report_sharding(reader)),
+            )
             return collect_status(store, running, settings.metrics_jobs, datetime.now(UTC))
 
         registry = make_registry()
@@ -77,7 +95,7 @@ def run_consumer(
             status_routes(report_status),
             query_routes(store, limits),
             alert_routes(store, settings.alerts),
-            progress_routes(consumer, store, schedule),
+            progress_routes(consumer, store, schedule, reader, settings),
             upkeep_routes(store, schedule),
             replay_routes(store, publisher),
             dashboard_routes(

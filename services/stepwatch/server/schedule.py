@@ -16,8 +16,9 @@ from stepwatch.alerts.live import LiveAlerts, start_in_process
 from stepwatch.alerts.notify.outbox import check_receivers, notify
 from stepwatch.alerts.process.handle import RulesProcessError
 from stepwatch.consumer.dead_letters import evict
-from stepwatch.errors import UnavailableError
+from stepwatch.errors import StepwatchError, UnavailableError
 from stepwatch.rollups.refresh import refresh_rollups
+from stepwatch.server.lake import Lake
 from stepwatch.settings import Settings, http_url, split_address
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.database import Store, first_line
@@ -73,6 +74,10 @@ class Schedule:
         self._evicting = _Job("dead_letters", 10, lambda: evict(store, most_bytes))
         self._jobs = [self._rolling, self._evaluating, self._querying, retaining, self._evicting]
         self._notifying = _Job("notifications", 1, lambda: self._notify(self._settings))
+        self.lake = Lake(store, settings)
+        # Its failure is no `problem`: the consumer is of use without its lake.
+        publishing = [_Job("lake", settings.lake_seconds, self.lake.publish)]
+        self._all = [*self._jobs, self._notifying, *(publishing if settings.lake else [])]
         self._stopped = threading.Event()
 
     @property
@@ -83,8 +88,12 @@ class Schedule:
         """Never waits for a pass."""
         return [
             Task(j.name, j.seconds, j.succeeded_at, j.duration_seconds, j.failures, j.problem)
-            for j in (*self._jobs, self._notifying)
+            for j in self._all
         ]
+
+    def publish_now(self) -> None:
+        """Returns when the lake, if there is one, has everything stored so far."""
+        self.lake.publish()
 
     def run_now(self) -> None:
         """Returns when everything stored so far is rolled up and evaluated."""
@@ -110,6 +119,7 @@ class Schedule:
         self, detail_days: float | None = None, steps_days: float | None = None
     ) -> dict[str, int]:
         """A retention pass, perhaps with other ages for archiving. Returns the rows moved."""
+        self.lake.start()
         ages = replace(
             self._ages,
             archive_detail=self._ages.archive_detail if detail_days is None else detail_days,
@@ -122,6 +132,8 @@ class Schedule:
         return {"delete_steps_days": ages.delete_steps, "delete_detail_days": ages.delete_detail}
 
     def delete_run(self, job: str, run: str) -> None:
+        if self.lake.delete_history(job, run):
+            return
         # In this order, rollups go on while it waits for a slow pass of the rules.
         with self._evaluating.lock, self._querying.lock, self._rolling.lock:
             self._retention.delete_run(job, run)
@@ -160,7 +172,8 @@ class Schedule:
         # It warns whenever a pass outlasts its interval, which here is no fault.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._alerts.drop_removed_rules(datetime.now(UTC))
-        jobs = (*self._jobs, self._notifying)
+        self.lake.follow_setting()
+        jobs = self._all
         executors = {"default": ThreadPoolExecutor(len(jobs))}
         scheduler = BackgroundScheduler(timezone=UTC, executors=executors)
         for job in jobs:
@@ -180,6 +193,7 @@ class Schedule:
         finally:
             self._stopped.set()
             scheduler.shutdown(wait=False)
+            self.lake.close()
             giving_up = threading.Timer(_LAST_PASS_SECONDS + _LAST_SAVE_SECONDS, self._alerts.close)
             giving_up.start()
             try:
@@ -216,6 +230,6 @@ class Schedule:
     def _note_failure(self, job: _Job, error: Exception) -> None:
         problem = f"the {job.name} job failed: {first_line(error)}"
         if problem != job.problem and not self._stopped.is_set():
-            log.error(problem, exc_info=not isinstance(error, UnavailableError))
+            log.error(problem, exc_info=not isinstance(error, StepwatchError))
         job.problem = problem
         job.failures += 1

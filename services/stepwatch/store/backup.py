@@ -16,6 +16,7 @@ from stepwatch.errors import BadInputError, explain_os_errors
 from stepwatch.store.archive import catalog
 from stepwatch.store.archive.writer import sync
 from stepwatch.store.database import FILE_NAME, Store, staging
+from stepwatch.store.lake.changes import name_store, note_restore
 
 TAR = "application/x-tar"
 _CHECKSUMS = "checksums.json"
@@ -31,7 +32,8 @@ _RELEASE_TOPICS = "DELETE FROM internal.backup_offsets WHERE taken_at < ?"
 def stream_backup(store: Store) -> Generator[bytes, None, None]:
     """Runs beside ingest and retention. Needs room for a copy of the DuckDB file meanwhile."""
     began = datetime.now(UTC)
-    with store.transaction() as db:
+    with store.kinds_lock, store.transaction() as db:
+        name_store(db)
         db.execute(_HOLD_TOPICS, [began])
     with explain_os_errors("back up"), store.holding_files(), staging(store.folder) as staged:
         checksums = {}
@@ -80,9 +82,10 @@ def restore(backup: Path, folder: Path) -> None:
         )
     with explain_os_errors("restore"), staging(folder) as staged:
         names = _unpack(backup, staged)
-        # Whether this release can open it.
-        with closing(Store(staged)):
-            pass
+        # This also shows whether this release can open it.
+        with closing(Store(staged)) as store, store.cursor() as db:
+            note_restore(db)
+            db.execute("CHECKPOINT")
         (folder / f"{FILE_NAME}.wal").unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: name == FILE_NAME):
             target = folder / name

@@ -13,7 +13,9 @@ from stepwatch.consumer.write.steps import write_steps
 from stepwatch.consumer.write.traces import write_traces
 from stepwatch.consumer.write.workers import write_workers
 from stepwatch.store.database import append, find_bounds
+from stepwatch.store.lake import changes
 
+_BEGIN_BATCH = f"SELECT nextval('internal.batch_numbers'), ({changes.IS_TRACKING})"
 _ADD_OPERATIONS = """
     INSERT INTO internal.operations BY NAME
     SELECT DISTINCT ON (job, run, worker, operation_id, started_at) *
@@ -77,7 +79,7 @@ def write_rows(db: DuckDBPyConnection, rows: Rows, heard_at: datetime | None) ->
     if rows.traces:
         write_traces(db, rows.traces)
     append(db, "drops", rows.drops)
-    [(batch,)] = db.execute("SELECT nextval('internal.batch_numbers')").fetchall()
+    [(batch, has_lake)] = db.execute(_BEGIN_BATCH).fetchall()
     write_steps(db, rows.steps, rows.memory, batch)
     if rows.operations.num_rows:
         db.execute(_ADD_OPERATIONS, find_bounds(rows.operations))
@@ -86,5 +88,23 @@ def write_rows(db: DuckDBPyConnection, rows: Rows, heard_at: datetime | None) ->
     db.execute(_MARK_STALE)
     activity = [db.sql(_ACTIVITY).to_arrow_table(), *write_readings(db, rows.readings, batch)]
     if rows.debug:
-        activity.append(write_debug(db, rows.debug))
+        activity.append(write_debug(db, rows.debug, has_lake))
     write_workers(db, pa.concat_tables(activity, promote_options="default"), batch, heard_at)
+    if has_lake:
+        changes.mark_arrivals(db, _list_sources(rows))
+
+
+def _list_sources(rows: Rows) -> dict[str, pa.Table]:
+    """By their names in `store/lake/tables.py`."""
+    sources = {
+        "steps": rows.steps,
+        "step_memory": rows.memory,
+        "operations": rows.operations,
+        "memory_sites": rows.sites.rename_columns({"reported_at": "started_at"}),
+        **rows.readings,
+    }
+    if rows.traces:
+        sources["traces"] = rows.traces["internal.traces"]
+    if rows.debug:
+        sources["debug_tensors"] = rows.debug["debug_tensors"]
+    return sources

@@ -10,14 +10,18 @@ from stepwatch.store.archive import catalog, unlisted
 from stepwatch.store.archive.catalog import File, Table, quote
 from stepwatch.store.archive.writer import write_file
 from stepwatch.store.database import Store
+from stepwatch.store.lake import changes, unpublished
 from stepwatch.wire.clocks import FIRST_DATE, is_dated
 
 _TABLES_OF_RUNS = """
     SELECT schema_name || '.' || table_name FROM duckdb_columns()
     WHERE database_name = current_database() AND column_name = 'run'
       AND table_oid IN (SELECT table_oid FROM duckdb_tables() WHERE NOT temporary)"""
-# A silence's run is a glob, and a group must stay to send its resolution.
-_KEPT = {"main.silences", "internal.alert_groups", "internal.stale_minutes"}
+# A silence's run is a glob, and a group must stay to send its resolution. The rest is work to do.
+_KEPT = {
+    *("main.silences", "internal.alert_groups", "internal.stale_minutes"),
+    *("internal.lake_changes", "internal.lake_pending", "internal.lake_digests"),
+}
 _FORGET_SHARED = """
     DELETE FROM internal.source_texts
     WHERE text_id NOT IN (SELECT text_id FROM internal.files WHERE text_id IS NOT NULL);
@@ -52,6 +56,7 @@ def delete_run(db: DuckDBPyConnection, store: Store, job: str, run: str) -> None
     db.execute(_MARK_STALE.format(its_own))
     _delete_archived(db, store, catalog.list_files(db), its_own)
     db.execute("CREATE TEMP TABLE doomed AS SELECT ? AS job, ? AS run", [job, run])
+    changes.mark_deleted(db)
     _delete_doomed(db)
 
 
@@ -70,7 +75,8 @@ def drop_undated(
     db: DuckDBPyConnection, store: Store, tables: Sequence[Table], before: datetime
 ) -> None:
     """Runs of any age share the files of rows with no date, so those are written again."""
-    runs = db.execute(_UNDATED.format("<"), {"first_date": FIRST_DATE, "before": before}).fetchall()
+    _choose_doomed(db, _UNDATED.format("<"), before)
+    runs = db.execute("FROM doomed").fetchall()
     if not runs:
         return
     names = ", ".join(f"({quote(job)}, {quote(run)})" for job, run in runs)
@@ -83,18 +89,30 @@ def drop_undated(
 
 def drop_files(db: DuckDBPyConnection, tables: Sequence[Table], before: datetime) -> None:
     """Whole UTC days go at once, so that no trace is left with only some of its parts."""
+    if unpublished.is_copying(db):
+        return
+    waiting = unpublished.list_days(db)
     for table in tables:
         files = [file for file in catalog.list_files(db, table.name) if is_dated(file.last_at)]
-        if old := [file.path for file in files if file.last_at.date() < before.date()]:
+        days = {file.path: file.last_at.date() for file in files}
+        if old := [
+            path for path, day in days.items() if day < before.date() and day not in waiting
+        ]:
             catalog.replace_files(db, table, old)
 
 
 def drop_runs(db: DuckDBPyConnection, before: datetime) -> None:
     """Forget the runs whose every day `drop_files` has dropped."""
-    params = {"before": before, "first_date": FIRST_DATE}
-    db.execute(f"CREATE TEMP TABLE doomed AS {_EXPIRED}", params)
+    _choose_doomed(db, _EXPIRED, before)
     if db.execute("FROM doomed LIMIT 1").fetchall():
+        unpublished.leave_in_lake(db)
         _delete_doomed(db)
+
+
+def _choose_doomed(db: DuckDBPyConnection, expired: str, before: datetime) -> None:
+    params = {"before": before, "first_date": FIRST_DATE}
+    db.execute(f"CREATE TEMP TABLE doomed AS {expired}", params)
+    unpublished.spare_runs(db)
 
 
 def _delete_doomed(db: DuckDBPyConnection) -> None:

@@ -74,6 +74,8 @@ class Place:
         """Touches no storage. Raises `UsageError` for a bad value, or without deltalake."""
         self.folder = _find_folder(lake)
         """None for an object store."""
+        if self.folder and re.search(r"%[0-9a-fA-F]{2}", str(self.folder)):
+            raise UsageError(f"setting lake: deltalake would misread the % in {self.folder}")
         self.url = str(self.folder or lake.rstrip("/"))
         """It holds no secret, so it may be shown."""
         if importlib.util.find_spec("deltalake") is None:

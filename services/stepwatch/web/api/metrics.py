@@ -47,7 +47,12 @@ METRICS: dict[str, tuple[str, ...]] = {
     "job_step_p50_seconds": ("Median step time in the latest 5 minutes.", "job_name", "phase"),
     "job_step_p95_seconds": ("The 95th percentile of step time.", "job_name", "phase"),
     "job_step_p99_seconds": ("The 99th percentile of step time.", "job_name", "phase"),
+    "lake_behind_seconds": ("With a lake: all that was stored this long ago is in it.",),
+    "shards": ("In a shard: the number of shards in force.",),
+    "shard_waiting": ("In a shard: whether it waits for another to start.",),
+    "passed_on_messages_total": ("In a shard: messages passed on to other shards.",),
 }
+_OPTIONAL = ("lake_behind_seconds", "shards", "shard_waiting", "passed_on_messages_total")
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ def list_readings(status: Status) -> list[Reading]:
     readings = [Reading("store_up", int(status.counts is not None))]
     if status.running:
         readings += _of_process(status.running)
+        lag = status.running.measure_lake_lag(status.taken_at)
+        readings.append(Reading("lake_behind_seconds", lag))
     if status.counts:
         readings += _of_store(status.counts)
     return [reading for reading in readings if reading.value is not None]
@@ -73,6 +80,10 @@ def _of_process(running: Running) -> Iterator[Reading]:
     yield Reading("ingest_behind_seconds", running.ingest.behind_seconds)
     for topic, lag in sorted(running.ingest.lag_messages.items()):
         yield Reading("ingest_lag_messages", lag, (topic,))
+    if sharding := running.sharding:
+        yield Reading("shards", sharding.shards)
+        yield Reading("shard_waiting", int(sharding.wait is not None))
+        yield Reading("passed_on_messages_total", sharding.passed_on_messages)
     for task in running.tasks:
         labels = (task.name,)
         yield Reading("task_failing", int(task.problem is not None), labels)
@@ -135,4 +146,4 @@ class StatusCollector(Collector):
         for reading in list_readings(self._report()):
             assert reading.value is not None
             families[reading.name].add_metric(reading.labels, reading.value)
-        return families.values()
+        return [each for name, each in families.items() if each.samples or name not in _OPTIONAL]

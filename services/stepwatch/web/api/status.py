@@ -14,6 +14,7 @@ from stepwatch.web.api.counts import Counts, Totals, read_counts
 # deploy/prometheus/rules.yml has the same thresholds.
 _BEHIND_SECONDS = 120
 _OVERDUE_SECONDS = 900
+_LAKE_BEHIND_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,31 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Publishing:
+    url: str
+    published_at: datetime | None
+    """All that the store held at this moment is in the lake."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    shards: int
+    """The number in force, which is the old one until every new shard has started."""
+    passed_on_messages: int
+    wait: str | None
+
+
+@dataclass(frozen=True)
 class Running:
     started_at: datetime
     ingest: Ingest
     tasks: list[Task]
+    lake: Publishing | None = None
+    sharding: Sharding | None = None
+
+    def measure_lake_lag(self, now: datetime) -> float | None:
+        """In seconds. A lake that never had everything is behind since the start."""
+        return self.lake and (now - (self.lake.published_at or self.started_at)).total_seconds()
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,10 @@ class Status:
     counts: Counts | None
     store_problem: str | None
     """Why there are no counts."""
+
+    @property
+    def has_lake(self) -> bool:
+        return self.running is not None and self.running.lake is not None
 
 
 def collect_status(store: Store, running: Running | None, most_jobs: int, now: datetime) -> Status:
@@ -81,11 +107,16 @@ def _in_process(running: Running, now: datetime) -> Iterator[str]:
         yield f"ingest has stopped: {running.ingest.problem}"
     elif running.ingest.behind_seconds > _BEHIND_SECONDS:
         yield f"ingest is {format_seconds(running.ingest.behind_seconds)} behind"
+    if running.sharding and running.sharding.wait:
+        yield running.sharding.wait
+    lake_lag = running.measure_lake_lag(now) or 0
     for task in running.tasks:
         waited = (now - (task.succeeded_at or running.started_at)).total_seconds()
         if task.problem:
             yield task.problem
-        elif waited > task.interval_seconds + _OVERDUE_SECONDS:
+        if task.name == "lake" and lake_lag > task.interval_seconds + _LAKE_BEHIND_SECONDS:
+            yield f"the lake is {format_seconds(lake_lag)} behind"
+        elif not task.problem and waited > task.interval_seconds + _OVERDUE_SECONDS:
             yield f"the {task.name} job has not finished a pass for {format_seconds(waited)}"
 
 

@@ -36,9 +36,15 @@ def upkeep_routes(store: Store, jobs: Jobs) -> APIRouter:
 
     @router.post("/v1/delete")
     def delete(body: Delete) -> Delete:
-        """Delete a run that has ended, from the store and its archive."""
+        """Delete a run that has ended, from the store, its archive and the lake."""
         jobs.delete_run(body.job, body.run)
         return body
+
+    @router.post("/v1/publish")
+    def publish() -> dict[str, bool]:
+        """Publish to the lake now, if there is one. Answers when it has all that is stored."""
+        jobs.publish_now()
+        return {"done": True}
 
     @router.post("/v1/backup", response_class=Response, responses={200: {"content": {TAR: {}}}})
     def backup() -> Response:
