@@ -15,6 +15,7 @@ from stepwatch.http.app import local_url, make_app, serving
 from stepwatch.http.metrics import make_registry, metrics_routes
 from stepwatch.http.tokens import Tokens
 from stepwatch.queries.guard import Limits
+from stepwatch.server.fleet import join_fleet
 from stepwatch.server.process import allow_many_files
 from stepwatch.server.schedule import Schedule
 from stepwatch.settings import Settings
@@ -88,7 +89,10 @@ def run_consumer(
         registry = make_registry()
         registry.register(StatusCollector(report_status))
         tokens = Tokens(settings)
+        fleet, fleet_routers = join_fleet(settings, store, report_ingest)
+        signing_in = tokens if tokens.required else None
         routers = [
+            *fleet_routers,
             # Behind a front, which counts for itself, these only complete /openapi.json.
             intake_routes(publisher, make_registry() if front_url else registry, settings),
             metrics_routes(registry),
@@ -99,7 +103,7 @@ def run_consumer(
             upkeep_routes(store, schedule),
             replay_routes(store, publisher),
             dashboard_routes(
-                Pages(store, limits, report_ingest, tokens if tokens.required else None, public_url)
+                Pages(store, limits, report_ingest, signing_in, public_url, fleet=fleet)
             ),
         ]
         app = make_app(settings, routers, lambda: consumer.problem or schedule.problem)
@@ -108,6 +112,8 @@ def run_consumer(
         on_ready()
         proxy = listener.getsockname()[0] if front_url else None
         stack.enter_context(serving(app, listener, proxy))
+        if fleet:
+            stack.enter_context(fleet.running())
         stack.enter_context(schedule.running())
         stack.callback(lock.withdraw)
         log.info("listening on %s, with the store in %s", url, settings.data)

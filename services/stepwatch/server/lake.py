@@ -53,7 +53,7 @@ class Lake:
 
     def report(self) -> Publishing | None:
         publisher = self._publisher
-        return publisher and Publishing(publisher.url, publisher.published_at)
+        return Publishing(publisher.url, publisher.published_at) if publisher else None
 
     def close(self) -> None:
         if self._publisher is not None:

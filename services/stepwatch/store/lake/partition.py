@@ -122,7 +122,7 @@ class Partition:
         self, added: Sequence[AddAction], removed: Sequence[File], number: int | None
     ) -> None:
         """Without a `number`, the rows are the same as before."""
-        values = {SHARD: str(self._shard)}
+        values: dict[str, str | None] = {SHARD: str(self._shard)}
         actions: list[AddAction | RemoveAction] = [
             RemoveAction(file.path, number is not None, _now_ms(), file.size_bytes, values)
             for file in removed

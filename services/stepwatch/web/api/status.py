@@ -63,7 +63,9 @@ class Running:
 
     def measure_lake_lag(self, now: datetime) -> float | None:
         """In seconds. A lake that never had everything is behind since the start."""
-        return self.lake and (now - (self.lake.published_at or self.started_at)).total_seconds()
+        if self.lake is None:
+            return None
+        return (now - (self.lake.published_at or self.started_at)).total_seconds()
 
 
 @dataclass(frozen=True)
