@@ -32,6 +32,11 @@ _OPEN = """
         FROM (SELECT job, run, rule, list(coalesce(worker, '')) AS workers
               FROM alerts WHERE state <> 'resolved' GROUP BY ALL)
         GROUP BY job)"""
+# All that `KnownNames` asks. Its query may answer with several rows, one for each shard.
+NAME_LISTS = {"jobs": _JOBS, "runs": _RUNS, "workers": _WORKERS, "rules": _RULES, "open": _OPEN}
+
+_SILENCES = """
+    FROM silences WHERE if($id::VARCHAR IS NULL, ends_at > now(), id = $id) ORDER BY ends_at, id"""
 
 
 @dataclass(frozen=True)
@@ -64,10 +69,14 @@ class KnownNames:
 
     @cached_property
     def _open_groups(self) -> dict[str, list[dict[str, Any]]]:
-        return {row["job"]: row["groups"] for row in self._list(_OPEN)}
+        groups: dict[str, list[dict[str, Any]]] = {}
+        for row in self._list(_OPEN):
+            groups.setdefault(row["job"], []).extend(row["groups"])
+        return groups
 
     def _list(self, sql: str, **params: list[str]) -> list[Any]:
-        return [item for item in self._query(sql, params)[0][0].as_py() or [] if item is not None]
+        lists = self._query(sql, params)[0].to_pylist()
+        return [item for items in lists for item in items or [] if item is not None]
 
     def tidy(self, typed: Scope, *, prefer_names: bool = False) -> Scope:
         """Trim what is not a known name as it stands, and spell a rule as the rule does.
@@ -136,8 +145,34 @@ class KnownNames:
         return f"No known rule {_describe(scope.rule)}. The rules are {', '.join(self.rules)}."
 
 
+def list_silences(
+    query: Query, known: KnownNames | None, wanted: str | None = None
+) -> list[dict[str, Any]]:
+    """Those in force, or the one with the `wanted` id. With `known`, each has what it covers."""
+    rows: list[dict[str, Any]] = query(_SILENCES, {"id": wanted}).to_pylist()
+    if known is None:
+        return rows
+    for row in rows:
+        scope = Scope(*(row[name] for name in Scope._fields))
+        coverage = known.count_covered(scope)
+        row |= {"open_alerts": coverage.alerts, "open_runs": coverage.runs}
+        if wanted is not None:
+            row["unmatched"] = known.explain_unmatched(scope)
+    return rows
+
+
 def accept_silence(store: Store, silence: Silence, settings: AlertSettings) -> Silence:
-    """Tidy its names and save it. Raises `BadInputError` if it could never cover an alert.
+    """Check it against the store's own names, and save it."""
+    with store.cursor() as db:
+        known = KnownNames(
+            lambda sql, params: db.sql(sql, params=params).to_arrow_table(), settings
+        )
+        silence = check_silence(store, silence, known)
+    return save_silence(store, silence)
+
+
+def check_silence(store: Store, silence: Silence, known: KnownNames) -> Silence:
+    """With its names tidied. Raises `BadInputError` if it could never cover an alert.
 
     A stored silence that keeps its scope is not checked, so that any silence can be ended.
     """
@@ -145,17 +180,14 @@ def accept_silence(store: Store, silence: Silence, settings: AlertSettings) -> S
         stored = db.execute(
             "SELECT job, run, rule, worker FROM silences WHERE id = ?", [silence.id]
         ).fetchone()
-        if stored != silence.scope:
-            known = KnownNames(
-                lambda sql, params: db.sql(sql, params=params).to_arrow_table(), settings
-            )
-            scope = known.tidy(silence.scope)
-            if not scope.job:
-                raise BadInputError("a silence needs a job; for all jobs, use *")
-            if reason := known.explain_unknown_rule(scope):
-                raise BadInputError(reason)
-            silence = silence.model_copy(update=scope._asdict())
-    return save_silence(store, silence)
+    if stored == silence.scope:
+        return silence
+    scope = known.tidy(silence.scope)
+    if not scope.job:
+        raise BadInputError("a silence needs a job; for all jobs, use *")
+    if reason := known.explain_unknown_rule(scope):
+        raise BadInputError(reason)
+    return silence.model_copy(update=scope._asdict())
 
 
 def _select(names: list[str], pattern: str) -> list[str]:

@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
 from stepwatch.alert_settings import matches
 from stepwatch.errors import BadInputError
@@ -47,6 +47,15 @@ class Silence(BaseModel):
     ends_at: AwareDatetime
     reason: str | None = None
 
+    @field_validator("created_at", "ends_at")
+    @classmethod
+    def _check_year(cls, moment: datetime) -> datetime:
+        try:
+            moment.astimezone(UTC) + timedelta(microseconds=1)
+        except OverflowError:
+            raise ValueError("in UTC it must lie within the years 1 to 9999") from None
+        return moment
+
     @property
     def scope(self) -> Scope:
         return Scope(self.job, self.run, self.rule, self.worker)
@@ -74,15 +83,18 @@ def unsilenced_workers(
     return frozenset(name for name in names if not any(matches(name, p) for p in patterns))
 
 
+def describe_state(alert: Mapping[str, Any], silences: Sequence[Scope]) -> str:
+    """Its state, and then " (silenced)" if it is open and these cover it."""
+    is_heard = alert["state"] == "resolved" or unsilenced_workers(
+        silences, alert["job"], alert["run"], alert["rule"], [alert["worker"]]
+    )
+    return f"{alert['state']}{'' if is_heard else ' (silenced)'}"
+
+
 def mark_silenced(alerts: pa.Table, silences: Sequence[Scope]) -> pa.Table:
-    """Rows of `alerts`, with " (silenced)" after the state of the open ones that these cover."""
-    states = [
-        row["state"]
-        if row["state"] == "resolved"
-        or unsilenced_workers(silences, row["job"], row["run"], row["rule"], [row["worker"]])
-        else f"{row['state']} (silenced)"
-        for row in alerts.select(["state", "job", "run", "rule", "worker"]).to_pylist()
-    ]
+    """Rows of `alerts`, with their states as `describe_state` gives them."""
+    rows = alerts.select(["state", "job", "run", "rule", "worker"]).to_pylist()
+    states = [describe_state(row, silences) for row in rows]
     return alerts.set_column(
         alerts.column_names.index("state"), "state", pa.array(states, pa.string())
     )

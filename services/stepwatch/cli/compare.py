@@ -14,9 +14,9 @@ from stepwatch.cli.reports import (
     Job,
     Top,
     as_plain,
+    finding,
     print_records,
     print_tables,
-    querying,
 )
 from stepwatch.terminal import printable
 
@@ -67,12 +67,19 @@ def compare(
     from stepwatch.reports.headline import write_headline
     from stepwatch.reports.layout import comparison_tables
     from stepwatch.reports.noise import Change
-    from stepwatch.reports.runs import find_run
     from stepwatch.reports.thresholds import Thresholds, check_thresholds
 
-    with querying(data, url) as query:
-        old, new = find_run(query, a, job), find_run(query, b, job)
-        comparison = compare_runs(query, old, new, top=top, drift_percent=drift, by=Grouping(by))
+    with finding([a, b], job, data, url) as found:
+        old, new = found.runs
+        comparison = compare_runs(
+            found.query,
+            old,
+            new,
+            top=top,
+            drift_percent=drift,
+            by=Grouping(by),
+            are_apart=found.are_apart,
+        )
     thresholds = Thresholds(max_slowdown, max_p95_slowdown, max_memory_growth)
     checks = check_thresholds(comparison, thresholds)
     failed = any(check.fails for check in checks)

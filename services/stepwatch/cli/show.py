@@ -14,8 +14,8 @@ from stepwatch.cli.reports import (
     Job,
     Top,
     as_plain,
+    finding,
     print_tables,
-    querying,
 )
 from stepwatch.terminal import Figure, print_table
 from stepwatch.units import format_seconds
@@ -41,11 +41,10 @@ def show(
     """Describe a run: its workers, speed, latest metrics, memory, costliest ops and alerts."""
     from stepwatch.reports.costs import Grouping
     from stepwatch.reports.layout import runs_table, summary_tables
-    from stepwatch.reports.runs import find_run
     from stepwatch.reports.summary import summarize
 
-    with querying(data, url) as query:
-        summary = summarize(query, find_run(query, run, job), top=top, points=30, by=Grouping(by))
+    with finding([run], job, data, url) as found:
+        summary = summarize(found.query, found.runs[0], top=top, points=30, by=Grouping(by))
     if style is Format.JSON:
         print(json.dumps(as_plain(summary)))
     elif style is Format.CSV:

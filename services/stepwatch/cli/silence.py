@@ -1,23 +1,19 @@
 """The `silence` command."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
+from stepwatch.cli.fleet import reaching
 from stepwatch.cli.options import Data, Format, Output, Url
-from stepwatch.cli.output import print_result, say
+from stepwatch.cli.output import print_rows, say
 from stepwatch.errors import BadInputError, UsageError
-from stepwatch.settings import load
 
 if TYPE_CHECKING:
     from stepwatch.access.connect import Access
-    from stepwatch.alerts.silences import Scope
-    from stepwatch.queries.guard import Result
-
-_IN_FORCE = "FROM silences WHERE ends_at > now() ORDER BY ends_at"
-_WITH_ID = "FROM silences WHERE id = $id"
+    from stepwatch.access.fleet import FleetAccess
 
 commands = Typer()
 
@@ -36,7 +32,7 @@ def silence(
     url: Url = None,
 ) -> None:
     """Hold back notifications for a while. The alerts are still recorded."""
-    from stepwatch.access.connect import connect
+    from stepwatch.alerts.silence_scopes import Coverage
     from stepwatch.alerts.silences import Silence, parse_length
 
     now = datetime.now(UTC)
@@ -48,42 +44,46 @@ def silence(
         raise UsageError("a silence needs --job; for all jobs, use --job '*'")
     if max(len(text or "") for text in (job, run, worker, rule, reason)) > 1000:
         raise UsageError("a silence's globs and reason may have at most 1,000 characters")
-    with connect(load(data=data, url=url)) as access:
-        if end is not None:
-            rows = access.query(_WITH_ID, {"id": end}).table.to_pylist()
-            if not rows:
-                raise BadInputError(f"there is no silence with the id {end}")
-            access.save_silence(Silence(**rows[0] | {"ends_at": min(rows[0]["ends_at"], now)}))
-            print_result(access.query(_WITH_ID, {"id": end}), style)
-        elif job is not None:
-            saved = access.save_silence(
-                Silence(job=job, run=run, worker=worker, rule=rule, ends_at=ends_at, reason=reason)
+    with reaching(data, url) as (access, fleet):
+        if end is None and job is None:
+            listed = _list(access, fleet, None, with_counts=style is Format.TABLE)
+            names = [*Silence.model_fields, *(["open_alerts"] if style is Format.TABLE else [])]
+            _print(names, listed, style)
+            return
+        if job is not None and end is None:
+            new = Silence(
+                job=job, run=run, worker=worker, rule=rule, ends_at=ends_at, reason=reason
             )
-            print_result(access.query(_WITH_ID, {"id": saved.id}), style)
-            _say_coverage(access, saved.scope)
+        elif found := _list(access, fleet, end, with_counts=False):
+            old = Silence(**{name: found[0][name] for name in Silence.model_fields})
+            new = old.model_copy(update={"ends_at": min(old.ends_at, now)})
         else:
-            listed = access.query(_IN_FORCE, {})
-            print_result(_add_counts(access, listed) if style is Format.TABLE else listed, style)
+            raise BadInputError(f"there is no silence with the id {end}")
+        [saved] = _list(access, fleet, access.save_silence(new).id, with_counts=end is None)
+        _print(list(Silence.model_fields), [saved], style)
+        if end is None:
+            say(f"It covers {Coverage(saved['open_alerts'], saved['open_runs'])}.")
+            if saved["unmatched"]:
+                say(saved["unmatched"])
+        for shard, absent in fleet.missing.items() if fleet else ():
+            when = "when it answers again" if absent["url"] else "only from a shard that lists it"
+            say(f"Shard {shard} gets this change {when}.")
 
 
-def _say_coverage(access: "Access", scope: "Scope") -> None:
-    from stepwatch.alerts.silence_scopes import KnownNames
+def _list(
+    access: "Access", fleet: "FleetAccess | None", wanted: str | None, *, with_counts: bool
+) -> list[dict[str, Any]]:
+    """Those in force, or the one with this id, as plain values."""
+    from stepwatch.alerts.silence_scopes import KnownNames, list_silences
+    from stepwatch.store.render import plain
 
-    known = KnownNames(lambda sql, params: access.query(sql, params).table)
-    say(f"It covers {known.count_covered(scope)}.")
-    if reason := known.explain_unmatched(scope):
-        say(reason)
+    def query(sql: str, params: Mapping[str, Any]) -> Any:
+        return access.query(sql, params).table
+
+    if fleet:
+        return list(fleet.get("/v1/silences", id=wanted)["silences"])
+    return list(plain(list_silences(query, KnownNames(query) if with_counts else None, wanted)))
 
 
-def _add_counts(access: "Access", silences: "Result") -> "Result":
-    import pyarrow as pa
-
-    from stepwatch.alerts.silence_scopes import KnownNames
-    from stepwatch.alerts.silences import Silence
-
-    known = KnownNames(lambda sql, params: access.query(sql, params).table)
-    counts = [
-        known.count_covered(Silence(**row).scope).alerts for row in silences.table.to_pylist()
-    ]
-    table = silences.table.append_column("open_alerts", pa.array(counts, pa.int64()))
-    return replace(silences, table=table)
+def _print(names: list[str], silences: list[dict[str, Any]], style: Format) -> None:
+    print_rows(names, ([row[name] for name in names] for row in silences), style)

@@ -55,7 +55,7 @@ def make_app(
     find_problem: Callable[[], str | None],
     lone_gateway: bool = False,
 ) -> ASGIApp:
-    app = _make_api([*routers, _probe_routes(find_problem)])
+    app = _make_api([*routers, _probe_routes(find_problem, settings.shards)])
     return _guard(settings, _Dispatcher(routers, app), lone_gateway)
 
 
@@ -123,13 +123,15 @@ def _answer_error(error: Exception) -> Response:
     return JSONResponse({"detail": str(error)}, 400)
 
 
-def _probe_routes(find_problem: Callable[[], str | None]) -> APIRouter:
+def _probe_routes(find_problem: Callable[[], str | None], shards: int) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz")
-    async def health() -> dict[str, str]:
+    async def health() -> dict[str, str | int]:
         """200 while the process is alive."""
-        return {"service": "stepwatch", "status": "ok"}
+        # This is how a command learns that it should ask for the whole fleet's lists.
+        fleet = {"shards": shards} if shards > 1 else {}
+        return {"service": "stepwatch", "status": "ok", **fleet}
 
     @router.get("/readyz")
     async def readiness(request: Request) -> dict[str, str]:

@@ -104,7 +104,7 @@ class AccessMiddleware:
     def _check_role(self, scope: Scope, headers: Headers, bearer: Role) -> ASGIApp | None:
         if not self._tokens.required:
             return None
-        allowed = find_allowed(scope["path"], self._lone_gateway)
+        allowed = find_allowed(scope["path"], self._lone_gateway, scope["method"])
         if allowed is None or bearer & allowed:
             return None
         role = bearer

@@ -23,10 +23,12 @@ _FOR_READERS = (
     *_READING_PAGES,
     *("/ingest", "/logout", "/metrics", "/openapi.json"),
     *("/v1/query", "/v1/query/stream", "/v1/status", "/v1/backtest"),
+    *("/v1/shards", "/v1/runs", "/v1/run", "/v1/alerts"),
+    *("/v1/shard/ask", "/v1/shard/snapshot", "/v1/shard/query"),
 )
 
 
-def find_allowed(path: str, lone_gateway: bool) -> Role | None:
+def find_allowed(path: str, lone_gateway: bool, method: str = "POST") -> Role | None:
     """The rights of which a request needs one. None if anyone may ask."""
     if path in _FOR_PUBLISHERS:
         return Role.PUBLISHER
@@ -34,6 +36,8 @@ def find_allowed(path: str, lone_gateway: bool) -> Role | None:
         return Role.PUBLISHER | Role.READER
     if not lone_gateway and (path == "/login" or path.startswith("/static/")):
         return None
+    if (method, path) == ("GET", "/v1/silences"):
+        return Role.READER
     return Role.READER if path in _FOR_READERS else Role.MANAGER
 
 

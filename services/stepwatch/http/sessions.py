@@ -7,7 +7,7 @@ token changes. Only logouts are stored, as a file each, which every process of a
 import hmac
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from stepwatch.errors import UnavailableError
@@ -17,6 +17,11 @@ COOKIE = "stepwatch_session"
 SESSION_SECONDS = 12 * 3600
 _NAME = r"(\d{1,12})-[0-9a-f]{32}"
 _COOKIE = re.compile(rf"({_NAME})\.([0-9a-f]{{64}})", re.ASCII)
+
+
+def _ends_at(name: str) -> int:
+    """Zero for what is not a session's name."""
+    return int(found[1]) if (found := re.fullmatch(_NAME, name, re.ASCII)) else 0
 
 
 class Sessions:
@@ -37,13 +42,23 @@ class Sessions:
 
     def end(self, cookie: str, now: float) -> None:
         """Every copy of the cookie is refused from now on."""
-        if not self.role_of(cookie, now):
+        if self.role_of(cookie, now):
+            self.add_logouts([cookie.partition(".")[0]], now)
+
+    def list_logouts(self, now: float) -> list[str]:
+        """The names of the ended sessions that have not expired, for other shards."""
+        return [file.name for file in self._logouts.glob("*") if _ends_at(file.name) > now]
+
+    def add_logouts(self, names: Iterable[str], now: float) -> None:
+        new = [n for n in names if _ends_at(n) > now and not (self._logouts / n).exists()]
+        if not new:
             return
         try:
             self._logouts.mkdir(exist_ok=True)
-            (self._logouts / cookie.partition(".")[0]).touch()
+            for name in new:
+                (self._logouts / name).touch()
             for file in self._logouts.iterdir():
-                if (found := re.fullmatch(_NAME, file.name)) and int(found[1]) <= now:
+                if 0 < _ends_at(file.name) <= now:
                     file.unlink(missing_ok=True)
         except OSError as error:
             raise UnavailableError(f"the logout could not be stored: {error.strerror}") from error

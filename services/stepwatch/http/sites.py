@@ -29,6 +29,7 @@ class Sites:
         self._public = _authority(settings.public_url or "")
         self._names = {"localhost", split_address(settings.http)[0].lower()}
         self._names |= {_host_name(self._public)} - {""}
+        self._names |= {_host_name(_authority(url)) for url in settings.shard_urls}
         self._patterns = [_host_name(pattern) for pattern in settings.allowed_hosts if pattern]
         self._knows = lru_cache(256)(self._look_up)
 

@@ -36,6 +36,10 @@ SECTIONS = (
     "op_memory",
     "operation",
 )
+_APART = (
+    "The runs are on different shards, so the traced ops and timed operations in their steps are "
+    "not compared."
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,12 @@ def compare_runs(
     top: int = 10,
     drift_percent: float = 5.0,
     by: Grouping = Grouping.NODE,
+    are_apart: bool = False,
 ) -> Comparison:
-    """`drift_percent` is how far the times of two runs of the same code differ on this machine."""
+    """`drift_percent` is how far the times of two runs of the same code differ on this machine.
+
+    If the runs `are_apart`, on two shards, every query is of the one run in its `$job` and `$run`.
+    """
     drift = drift_percent / 100
     counts_a, counts_b = side_by_side(lambda: count_steps(query, a), lambda: count_steps(query, b))
     kinds = {
@@ -84,18 +92,19 @@ def compare_runs(
 
     def compare_steps() -> tuple[list[Change], list[str]]:
         changes: list[Change] = []
-        notes = []
-        operate = has_operations(query, a, b)
+        notes = [_APART] if are_apart else []
+        operate = not are_apart and has_operations(query, a, b)
         for phase, traced in kinds.items():
             changes += _compare_latency(*steady(phase, traced), traced, drift)
             if operate:
                 changes += compare_step_operations(query, *steady(phase, traced), drift, top)
-            if True in counts_a[phase] and True in counts_b[phase]:
+            if True in counts_a[phase] and True in counts_b[phase] and not are_apart:
                 ops = compare_ops(query, *steady(phase, True), drift, top, by)
                 changes += ops
                 if not ops:
                     notes.append(f"{phase}: no traced op changed by more than its noise.")
-        return changes + (compare_calls(query, a, b, drift) if operate else []), notes
+        calls = compare_calls(query, a, b, drift) if operate or are_apart else []
+        return changes + calls, notes
 
     def compare_each_worker() -> Iterator[Change]:
         for phase, traced in kinds.items() if min(a.workers, b.workers) > 1 else ():

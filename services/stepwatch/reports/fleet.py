@@ -1,18 +1,14 @@
 """Every run at a glance, those in trouble first, from the runs' summaries."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from stepwatch.reports.run_filter import RunFilter
-from stepwatch.reports.runs import IMPORTS, Query, fetch
+from stepwatch.reports.runs import IMPORTS, Query, Statement, fetch
 
 _MOST_GROUPS = 50
 _MOST_TAG_KEYS = 200
-_WINDOW_SECONDS = 300
-# A step is reported when it ends, and then takes a moment to arrive.
-_ALLOWED_STEPS, _ALLOWED_SECONDS = 2, 15
 
 # A run that has ended is in trouble for a day, and after that it is history.
 _RANKED = """
@@ -34,11 +30,11 @@ _RANKED = """
                coalesce(imported_at, started_at) AS begun_at
         FROM runs {imports} LEFT JOIN open USING (job, run) WHERE {condition}
     )"""
+_RUN_ORDER = "rank, CASE WHEN rank = 1 THEN limit_at END, begun_at DESC, job, run"
+_GROUP_ORDER = "in_trouble DESC, running DESC, runs DESC, value"
 # One statement, since most of its cost is in `runs`. A page past the end is the last one.
 _LISTING = f""", shown AS (
-        SELECT *, count(*) OVER () AS total, row_number() OVER (
-            ORDER BY rank, CASE WHEN rank = 1 THEN limit_at END, begun_at DESC, job, run
-        ) - 1 AS place
+        SELECT *, count(*) OVER () AS total, row_number() OVER (ORDER BY {_RUN_ORDER}) - 1 AS place
         FROM ranked WHERE $show IN ('', status, trouble)
     ), groups AS (
         SELECT tags[$key::VARCHAR] AS value, count(*) AS runs,
@@ -49,32 +45,31 @@ _LISTING = f""", shown AS (
             FROM (SELECT unnest(['', status, trouble]) AS name FROM ranked)) AS counts,
            (SELECT list(shown ORDER BY place) FROM shown
             WHERE place // $size = least($page - 1, (total - 1) // $size)) AS runs,
-           (SELECT list(groups ORDER BY in_trouble DESC, running DESC, runs DESC, value)
-                   [:{_MOST_GROUPS}] FROM groups) AS groups,
+           (SELECT list(groups ORDER BY {_GROUP_ORDER})[:$most_groups] FROM groups) AS groups,
            (SELECT count(*) FROM groups) AS group_count"""
-_TAG_KEYS = f"""
-    SELECT key FROM (SELECT unnest(map_keys(tags)) AS key FROM internal.workers)
-    GROUP BY key ORDER BY count(*) DESC, key LIMIT {_MOST_TAG_KEYS}"""
-
-OF_RUNS = """
-    SEMI JOIN (SELECT unnest($jobs::VARCHAR[]) AS job, unnest($runs::VARCHAR[]) AS run)
-        USING (job, run)"""
-# As in the rule `stalled`, a server goes by its own clock, up to the time that ingest has reached.
-# Of operations, and of what a command stored, there are only the worker's own times.
-_PACES = f"""
-    WITH live AS (
-        SELECT job, run, max(last_seen_at) AS last_seen_at,
-               median(if(heard_at IS NULL, epoch(heartbeat_at) - epoch(last_step_at),
-                         epoch((SELECT max(caught_up_at) FROM internal.progress))
-                         - epoch(stepped_at))) FILTER (last_step_at IS NOT NULL) AS quiet_seconds
-        FROM internal.workers {OF_RUNS} WHERE status = 'running' GROUP BY ALL
+# The same row, from each shard's row of `select_start` in the table `listing`.
+_MERGED = f"""
+    WITH counts AS (
+        SELECT key, sum(value)::BIGINT AS runs
+        FROM (SELECT unnest(map_entries(counts), recursive := true) FROM listing) GROUP BY key
+    ), shown AS (
+        SELECT * EXCLUDE (total, place), (SELECT runs FROM counts WHERE key = $show) AS total,
+               row_number() OVER (ORDER BY {_RUN_ORDER}, shard) - 1 AS place
+        FROM (SELECT shard, stale_since, unnest(runs, max_depth := 2) FROM listing)
+    ), groups AS (
+        SELECT value, sum(COLUMNS(* EXCLUDE value))::BIGINT
+        FROM (SELECT unnest(groups, max_depth := 2) FROM listing) GROUP BY value
     )
-    SELECT job, run, operation, coalesce(steps_per_second, calls_per_second) AS per_second, p95_ms,
-           if(operation IS NULL, quiet_seconds, epoch(last_seen_at) - epoch(last_ended_at))
-               AS quiet_seconds
-    FROM (FROM internal.run_paces UNION ALL BY NAME FROM internal.operation_paces) {OF_RUNS}
-    LEFT JOIN live USING (job, run)
-    QUALIFY row_number() OVER (PARTITION BY job, run ORDER BY phase DESC NULLS LAST) = 1"""
+    SELECT (SELECT map(list(key), list(runs)) FROM counts) AS counts,
+           (SELECT list(shown ORDER BY place) FROM shown
+            WHERE place // $size = least($page - 1, (total - 1) // $size)) AS runs,
+           (SELECT list(groups ORDER BY {_GROUP_ORDER})[:{_MOST_GROUPS}] FROM groups) AS groups,
+           (SELECT count(*) FROM groups) AS group_count"""
+TAG_KEYS = f"""
+    SELECT key, count(*) AS uses FROM (SELECT unnest(map_keys(tags)) AS key FROM internal.workers)
+    GROUP BY key ORDER BY uses DESC, key LIMIT {_MOST_TAG_KEYS}"""
+_MERGED_TAG_KEYS = f"""
+    SELECT key FROM tag_keys GROUP BY key ORDER BY sum(uses) DESC, key LIMIT {_MOST_TAG_KEYS}"""
 
 
 @dataclass(frozen=True)
@@ -84,16 +79,6 @@ class Group:
     runs: int
     running: int
     in_trouble: int
-
-
-@dataclass(frozen=True)
-class RecentPace:
-    """Over the last five minutes, or a run's last five if it has ended."""
-
-    operation: str | None
-    """What is counted, in a run that takes no steps."""
-    per_second: float | None
-    p95_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -110,39 +95,30 @@ def list_fleet(
     query: Query, chosen: RunFilter, now: datetime, *, group: str, show: str, page: int, size: int
 ) -> Listing:
     """`group` is a tag's key, or empty. The page has only the runs counted under `show`."""
+    sql, params = select_start(chosen, now, group, show, size)
+    [row] = fetch(query, sql, **{**params, "page": page, "most_groups": _MOST_GROUPS})
+    return _read_listing(row)
+
+
+def select_start(chosen: RunFilter, now: datetime, group: str, show: str, size: int) -> Statement:
+    """One row with the counts, every group, and the first `size` runs."""
     condition, texts = chosen.to_sql()
     sql = _RANKED.format(imports=IMPORTS, condition=condition) + _LISTING
-    [row] = fetch(query, sql, now=now, key=group, show=show, page=page, size=size, **texts)
+    params = {"now": now, "key": group, "show": show, "page": 1, "size": size, "most_groups": -1}
+    return sql, params | texts
+
+
+def merge_listings(shards: Query, *, show: str, page: int, size: int) -> tuple[Listing, list[str]]:
+    """With the tags' keys. Each shard's runs must reach to the end of the page."""
+    [row] = fetch(shards, _MERGED, show=show, page=page, size=size)
+    return _read_listing(row), sorted(row["key"] for row in fetch(shards, _MERGED_TAG_KEYS))
+
+
+def _read_listing(row: dict[str, Any]) -> Listing:
     groups = [Group(**found) for found in row["groups"] or []]
     return Listing(row["counts"] or {}, row["runs"] or [], groups, row["group_count"])
 
 
 def list_tag_keys(query: Query) -> list[str]:
     """The commonest, in alphabetical order."""
-    return sorted(row["key"] for row in fetch(query, _TAG_KEYS))
-
-
-def find_recent_paces(
-    query: Query, jobs: Sequence[str], runs: Sequence[str]
-) -> dict[tuple[str, str], RecentPace]:
-    """By job and run. Training counts before inference, and both before operations."""
-    return {
-        (row["job"], row["run"]): _bring_up_to_date(
-            RecentPace(row["operation"], row["per_second"], row["p95_ms"]), row["quiet_seconds"]
-        )
-        for row in fetch(query, _PACES, jobs=jobs, runs=runs)
-    }
-
-
-def _bring_up_to_date(pace: RecentPace, quiet_seconds: float | None) -> RecentPace:
-    """A summary ends at the last step. The time since then is part of the last five minutes too."""
-    if quiet_seconds is None:
-        return pace
-    step_seconds = 1 / pace.per_second if pace.per_second else 0
-    overdue_seconds = quiet_seconds - _ALLOWED_STEPS * step_seconds - _ALLOWED_SECONDS
-    if overdue_seconds >= _WINDOW_SECONDS:
-        return RecentPace(pace.operation, 0, None)
-    if overdue_seconds <= 0 or pace.per_second is None:
-        return pace
-    busy_share = 1 - overdue_seconds / _WINDOW_SECONDS
-    return RecentPace(pace.operation, pace.per_second * busy_share, pace.p95_ms)
+    return sorted(row["key"] for row in fetch(query, TAG_KEYS))

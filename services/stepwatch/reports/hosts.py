@@ -29,28 +29,35 @@ _COMPARED = """
         FROM grouped AS own JOIN peers USING (job, peer_group)
     )"""
 
-# A death counts for the host that it happened on, wherever its worker runs now.
-_HOSTS = f"""
+_CHOSEN = """coalesce(
+    list_bool_and([contains(lower(host), lower(word)) FOR word IN $words::VARCHAR[]]), true)"""
+# A row for each host and run. A death counts for the host that it happened on, wherever its worker
+# runs now.
+STAYS = f"""
     WITH {_COMPARED}, firing AS (
         SELECT job, run, worker, count(*) AS firing FROM alerts WHERE state = 'firing' GROUP BY ALL
     ), stays AS (
         SELECT host, job, run, count(worker) AS workers,
                count(*) FILTER (status = 'running') AS running, count(is_death) AS deaths,
-               coalesce(sum(firing), 0) AS firing, max(last_seen_at) AS last_seen_at
+               coalesce(sum(firing), 0)::BIGINT AS firing, max(last_seen_at) AS last_seen_at
         FROM (
             SELECT host, job, run, worker, status, last_seen_at, firing
             FROM internal.workers LEFT JOIN firing USING (job, run, worker)
             UNION ALL BY NAME
             SELECT host, job, run, last_seen_at, true AS is_death FROM internal.deaths
         )
-        WHERE host IS NOT NULL AND (status = 'running' OR last_seen_at >= $since)
-          AND coalesce(list_bool_and([contains(lower(host), lower(word))
-                                      FOR word IN $words::VARCHAR[]]), true)
+        WHERE host IS NOT NULL AND (status = 'running' OR last_seen_at >= $since) AND {_CHOSEN}
         GROUP BY ALL
-    ), judged AS (
+    )
+    FROM stays LEFT JOIN compared USING (host, job, run)"""
+# The same, out of a table of such rows.
+CHOSEN_STAYS = f"FROM stays WHERE (running > 0 OR last_seen_at >= $since) AND {_CHOSEN}"
+
+_HOSTS = f"""
+    judged AS (
         SELECT *, coalesce(percent > {SLOW_PERCENT}, false) AS is_slow,
                is_slow OR deaths > 0 AS is_bad
-        FROM stays LEFT JOIN compared USING (host, job, run)
+        FROM chosen_stays
     ), hosts AS (
         SELECT host, count(DISTINCT job) AS jobs, count(*) AS runs, sum(workers)::BIGINT AS workers,
                sum(running)::BIGINT AS running, count(percent) AS compared_runs,
@@ -95,12 +102,13 @@ class Host:
 
 
 def list_hosts(
-    query: Query, search: str, since: datetime, page: int, size: int
+    query: Query, search: str, since: datetime, page: int, size: int, stays: str = STAYS
 ) -> tuple[list[Host], int]:
     """One page, or the last if there are fewer, and how many hosts there are in all.
 
     The worst host is the one that was slow, or had a death, in the most jobs.
     """
-    rows = fetch(query, _HOSTS, words=search.split(), since=since, page=page, size=size)
+    sql = f"WITH chosen_stays AS ({stays}), {_HOSTS}"
+    rows = fetch(query, sql, words=search.split(), since=since, page=page, size=size)
     total = max((row.pop("total") for row in rows), default=0)
     return [Host(**row) for row in rows], total

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from stepwatch.wire.times import WALL_CLOCK_MICROS
 # Parameters are always values that JSON can hold, so a query may travel to a server. Several
 # threads may call it at once.
 Query = Callable[[str, Mapping[str, Any]], pa.Table]
+# SQL and its parameters.
+Statement = tuple[str, Mapping[str, Any]]
 
 _First = TypeVar("_First")
 _Second = TypeVar("_Second")
@@ -28,11 +30,11 @@ IMPORTS = f"""
 
 _LIST = """
     SELECT job, run, status, started_at, last_seen_at, workers, tags, error,
-           count(*) OVER () AS matches
+           count(*) OVER () AS matches, coalesce(imported_at, started_at) AS begun_at
     FROM runs {imports}
     WHERE ($job::VARCHAR IS NULL OR job = $job) AND ($status::VARCHAR IS NULL OR status = $status)
       AND {condition}
-    ORDER BY coalesce(imported_at, started_at) DESC, job, run LIMIT $limit"""
+    ORDER BY begun_at DESC, job, run LIMIT $limit"""
 
 _EXACT = """
     SELECT job, run, status, started_at, last_seen_at, workers, tags, error
@@ -43,13 +45,16 @@ _NAMED = """
     FROM runs WHERE ($job::VARCHAR IS NULL OR job = $job) AND $name IN (run, job || '/' || run)
     ORDER BY started_at DESC, job, run LIMIT $limit"""
 
-_NEAREST = """
-    SELECT job, run FROM runs
-    ORDER BY job = coalesce($job::VARCHAR, $name) DESC,
-             greatest(jaro_winkler_similarity(run, $name),
-                      jaro_winkler_similarity(job || '/' || run, $name)) DESC,
-             started_at DESC
-    LIMIT $limit"""
+_NEAREST_FIRST = """
+    job = coalesce($job::VARCHAR, $name) DESC,
+    greatest(jaro_winkler_similarity(run, $name),
+             jaro_winkler_similarity(job || '/' || run, $name)) DESC,
+    started_at DESC"""
+_NEAREST = f"SELECT job, run FROM runs ORDER BY {_NEAREST_FIRST} LIMIT $limit"
+# All the runs that a search for this job or this name could come up with.
+CANDIDATES = f"""
+    FROM runs QUALIFY job = $job::VARCHAR OR $name::VARCHAR IN (run, job || '/' || run)
+        OR row_number() OVER (ORDER BY {_NEAREST_FIRST}) <= {_MOST_CANDIDATES}"""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,11 @@ class Run:
     workers: int
     tags: Mapping[str, str]
     error: str | None
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> "Run":
+        """The row may have other columns too."""
+        return cls(**{field.name: row[field.name] for field in fields(cls)})
 
     @property
     def name(self) -> str:
@@ -81,7 +91,11 @@ class RunList:
 
 
 def fetch(query: Query, sql: str, **params: Any) -> list[dict[str, Any]]:
-    return list(query(sql, params).to_pylist(maps_as_pydicts="lossy"))
+    return list_rows(query(sql, params))
+
+
+def list_rows(table: pa.Table) -> list[dict[str, Any]]:
+    return list(table.to_pylist(maps_as_pydicts="lossy"))
 
 
 def side_by_side(
@@ -101,11 +115,15 @@ def list_runs(
     chosen: RunFilter | None = None,
 ) -> RunList:
     """The newest first."""
-    condition, texts = (chosen or RunFilter()).to_sql()
+    sql, params = select_newest(job, status, limit, chosen or RunFilter())
+    rows = fetch(query, sql, **params)
+    return RunList(tuple(map(Run.of, rows)), rows[0]["matches"] if rows else 0)
+
+
+def select_newest(job: str | None, status: str | None, limit: int, chosen: RunFilter) -> Statement:
+    condition, texts = chosen.to_sql()
     sql = _LIST.format(imports=IMPORTS, condition=condition)
-    rows = fetch(query, sql, job=job, status=status, limit=limit, **texts)
-    matches = max((row.pop("matches") for row in rows), default=0)
-    return RunList(tuple(Run(**row) for row in rows), matches)
+    return sql, {"job": job, "status": status, "limit": limit, **texts}
 
 
 def find_run(query: Query, name: str, job: str | None = None) -> Run:
@@ -116,7 +134,7 @@ def find_run(query: Query, name: str, job: str | None = None) -> Run:
     rows = fetch(query, _EXACT, job=job, name=name) if job is not None else []
     rows = rows or fetch(query, _NAMED, job=job, name=name, limit=_MOST_CANDIDATES + 1)
     if len(rows) == 1:
-        return Run(**rows[0])
+        return Run.of(rows[0])
     if rows:
         more = ", and more" if len(rows) > _MOST_CANDIDATES else ""
         raise BadInputError(

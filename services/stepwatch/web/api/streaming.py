@@ -2,17 +2,23 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from typing import Protocol, TypeVar
 
 from anyio import CapacityLimiter, to_thread
-from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 _MOST_WAITING = 100
 
+_Answer = TypeVar("_Answer")
 
-def make_query_threads() -> Callable[[Callable[[], Response]], Awaitable[Response]]:
+
+class InThread(Protocol):
+    def __call__(self, handler: Callable[[], _Answer], /) -> Awaitable[_Answer]: ...
+
+
+def make_query_threads() -> InThread:
     """Runs a handler outside the server's few threads, which waiting queries would use up."""
     return partial(to_thread.run_sync, limiter=CapacityLimiter(_MOST_WAITING))
 

@@ -9,19 +9,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from stepwatch.alerts.silences import IN_FORCE, Scope, unsilenced_workers
-from stepwatch.reports.fleet import OF_RUNS, find_recent_paces, list_fleet, list_tag_keys
+from stepwatch.reports.run_figures import read_recent_paces
 from stepwatch.reports.run_filter import RunFilter
 from stepwatch.web.dashboard.pages import Pages, clamp_page
+from stepwatch.web.lists import Lists, Rows
 
 PAGE_RUNS = 50
 _WIDTH, _HEIGHT, _MARGIN = 120, 28, 2
 
 Show = Literal["", "trouble", "running", "failed", "lost", "stopped", "finished"]
-
-_CURVES = f"SELECT job, run, allocator, points FROM internal.run_curves {OF_RUNS}"
-_FIRING = f"""
-    SELECT job, run, rule, list(DISTINCT worker) AS workers FROM alerts {OF_RUNS}
-    WHERE state = 'firing' GROUP BY ALL ORDER BY rule"""
 
 
 @dataclass(frozen=True)
@@ -81,16 +77,17 @@ def choose_sparkline(lines: Sequence[Sparkline], alerted: str | None) -> Sparkli
     return max(lines, key=rank, default=None)
 
 
-def _add_figures(pages: Pages, runs: list[dict[str, Any]], now: datetime) -> None:
-    names = {"jobs": [row["job"] for row in runs], "runs": [row["run"] for row in runs]}
-    paces = find_recent_paces(pages.query, **names)
+def _add_figures(pages: Pages, lists: Lists, runs: Rows, now: datetime) -> None:
+    figures = lists.figures(runs)
+    paces = read_recent_paces(figures["paces"])
     lines, firing = defaultdict(list), defaultdict(list)
-    for row in pages.rows(_CURVES, **names):
+    for row in figures["curves"]:
         lines[row["job"], row["run"]].append(draw_sparkline(row["allocator"], row["points"]))
     silences = [Scope(**row) for row in pages.rows(IN_FORCE, now=now)]
-    for row in pages.rows(_FIRING, **names):
+    for row in figures["firing"]:
         count = len(row["workers"])
-        silenced = count - len(unsilenced_workers(silences, **row))
+        heard = unsilenced_workers(silences, row["job"], row["run"], row["rule"], row["workers"])
+        silenced = count - len(heard)
         firing[row["job"], row["run"]].append(Firing(row["rule"], count, silenced))
     for row in runs:
         key = row["job"], row["run"]
@@ -111,12 +108,11 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:
         now, chosen = datetime.now(UTC), RunFilter(q, tag, without, host)
-        found = list_fleet(
-            pages.query, chosen, now, group=group, show=show, page=page, size=PAGE_RUNS
-        )
-        if not found.counts and chosen == RunFilter():
+        lists = pages.lists()
+        found, tag_keys = lists.runs(chosen, now, group, show, page, PAGE_RUNS)
+        if not found.counts and chosen == RunFilter() and not lists.missing:
             return pages.render("welcome.html", url=str(request.base_url).rstrip("/"))
-        _add_figures(pages, found.runs, now)
+        _add_figures(pages, lists, found.runs, now)
         state = {"q": q, "tag": tag, "without": without, "host": host, "group": group, "show": show}
         return pages.render(
             "fleet.html",
@@ -125,7 +121,8 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             counts=found.counts,
             groups=found.groups,
             group_count=found.group_count,
-            tag_keys=list_tag_keys(pages.query),
+            tag_keys=tag_keys,
+            missing=lists.missing,
             page=clamp_page(page, PAGE_RUNS, found.counts.get(show, 0)),
             size=PAGE_RUNS,
             now=now,

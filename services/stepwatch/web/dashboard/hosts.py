@@ -5,13 +5,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from stepwatch.reports.hosts import SLOW_PERCENT, list_hosts
+from stepwatch.reports.hosts import SLOW_PERCENT
 from stepwatch.web.dashboard.pages import Pages, clamp_page
 
 PAGE_HOSTS = 50
 _PERIODS = {1: "Last day", 7: "Last 7 days", 30: "Last 30 days", 0: "All time"}
-
-_HAS_HOSTS = "SELECT 1 FROM internal.workers WHERE host IS NOT NULL LIMIT 1"
 
 
 def add_routes(router: APIRouter, pages: Pages) -> None:
@@ -22,12 +20,14 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         page: Annotated[int, Query(ge=1, le=10**6)] = 1,
     ) -> Response:
         since = datetime.now(UTC) - timedelta(days) if days else datetime.min.replace(tzinfo=UTC)
-        found, total = list_hosts(pages.query, q, since, page, PAGE_HOSTS)
+        lists = pages.lists()
+        found, total = lists.hosts(q, since, page, PAGE_HOSTS)
         return pages.render(
             "hosts.html",
             hosts=found,
             total=total,
-            has_hosts=bool(found or pages.rows(_HAS_HOSTS)),
+            has_hosts=bool(found) or lists.has_hosts(),
+            missing=lists.missing,
             q=q,
             days=days,
             periods=(_PERIODS | {days: _PERIODS.get(days, f"Last {days} days")}).items(),

@@ -20,6 +20,13 @@ def _go_to(wanted: str) -> Response:
     return RedirectResponse(f".{wanted}" if _PAGE.fullmatch(wanted) else "./", 303)
 
 
+def _link_to_query(pages: Pages, sql: str) -> str:
+    """A query that is too long for a link waits on this shard, and another may get the link."""
+    found = link_to_query(pages, sql)
+    is_draft = found.startswith("./sql?draft=")
+    return f"{found}&shard={pages.fleet.shard}" if pages.fleet and is_draft else found
+
+
 def _with_cookie(response: Response, value: str, seconds: int, origin: str) -> Response:
     # Lax, so that a link in a notification arrives logged in. With no Path, the browser takes the
     # page's folder, which is right behind a proxy too.
@@ -53,7 +60,7 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
         role = tokens.role_of(form.get("token", "").strip())
         if role & Role.READER:
             session = tokens.sessions.start(role, time.time())
-            onward = RedirectResponse(link_to_query(pages, q), 303) if q else _go_to(wanted)
+            onward = RedirectResponse(_link_to_query(pages, q), 303) if q else _go_to(wanted)
             return _with_cookie(onward, session, SESSION_SECONDS, origin)
         error = "That is neither the admin token nor the read token."
         if role is Role.PUBLISHER:
@@ -66,4 +73,6 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
     ) -> Response:
         if tokens is not None:
             tokens.sessions.end(session, time.time())
+            if pages.fleet:
+                pages.fleet.sync()
         return _with_cookie(_go_to("/login"), "", 0, origin)

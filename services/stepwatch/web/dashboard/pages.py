@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import jinja2
 import pyarrow as pa
 from fastapi.responses import HTMLResponse
 
+from stepwatch.alerts.silences import Silence, save_silence
 from stepwatch.http.tokens import Tokens
 from stepwatch.queries.guard import Limits, run_fixed_query
 from stepwatch.reports.runs import fetch
@@ -17,7 +18,11 @@ from stepwatch.store.database import Store
 from stepwatch.units import format_bytes, format_ms, format_rate, format_seconds
 from stepwatch.web.api.status import Ingest
 from stepwatch.web.dashboard.sql.drafts import Drafts
+from stepwatch.web.lists import Lists
 from stepwatch.wire.clocks import is_dated
+
+if TYPE_CHECKING:
+    from stepwatch.web.shards.fleet import Fleet
 
 # No script runs but our own files. The chart library styles its elements inline.
 _HEADERS = {
@@ -93,6 +98,17 @@ class Pages:
     """None if there is no login."""
     public_url: str | None = None
     drafts: Drafts = field(default_factory=Drafts)
+    fleet: "Fleet | None" = None
+    """None if there is one store."""
+
+    def lists(self) -> Lists:
+        return self.fleet.lists() if self.fleet else Lists(self.query)
+
+    def save_silence(self, silence: Silence) -> None:
+        if self.fleet:
+            self.fleet.save_silence(silence)
+        else:
+            save_silence(self.store, silence)
 
     def query(self, sql: str, params: Mapping[str, Any]) -> pa.Table:
         """Only for the pages' own SQL. A user's goes to `run_query`."""
@@ -108,6 +124,9 @@ class Pages:
             "ingest_is_behind": ingest.behind_seconds > BEHIND_SECONDS,
             "has_login": self.tokens is not None,
             "root": "",
+            "fleet": self.fleet,
+            "missing": (),
+            "behind_seconds": BEHIND_SECONDS,
         }
         text = _TEMPLATES.get_template(template).render(frame | values)
         return HTMLResponse(text, status, _HEADERS)

@@ -1,6 +1,7 @@
 """All the dashboard's routes. A refusal on any of them is a page too."""
 
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -17,6 +18,12 @@ from stepwatch.web.dashboard.sql import page as sql
 
 
 def dashboard_routes(pages: Pages) -> APIRouter:
+    forwarder = None
+    if pages.fleet:
+        from stepwatch.web.dashboard.forwarding import Forwarder
+
+        forwarder = Forwarder(pages, pages.fleet)
+
     class PublicRequest(Request):
         @property
         def base_url(self) -> URL:
@@ -42,7 +49,7 @@ def dashboard_routes(pages: Pages) -> APIRouter:
                     return pages.render("login.html", status, wanted="/", q=None, error=reason)
                 return pages.render("error.html", status, reason=reason)
 
-            return explained
+            return partial(forwarder.answer, here=explained) if forwarder else explained
 
     router = APIRouter(route_class=Page, include_in_schema=False)
     for module in (fleet, hosts, run, charts, perfetto, compare, alerts, sql, login, assets):

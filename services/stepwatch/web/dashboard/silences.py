@@ -10,17 +10,11 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, ValidationError
 
 from stepwatch.alerts.silence_scopes import Coverage, KnownNames
-from stepwatch.alerts.silences import (
-    WITH_SCOPE,
-    Scope,
-    Silence,
-    exact_name,
-    parse_length,
-    save_silence,
-)
+from stepwatch.alerts.silences import WITH_SCOPE, Scope, Silence, exact_name, parse_length
 from stepwatch.errors import BadInputError
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
+from stepwatch.web.lists import Lists
 
 
 class Fields(BaseModel):
@@ -48,7 +42,13 @@ class Preview:
 
 
 def add_routes(router: APIRouter, pages: Pages) -> None:
-    def show_form(fields: Fields, known: KnownNames, *, is_refused: bool) -> Response:
+    def catch_up() -> None:
+        """Another shard may have a change to the same silence that this one has not heard of."""
+        if pages.fleet:
+            pages.fleet.sync()
+
+    def show_form(fields: Fields, lists: Lists, *, is_refused: bool) -> Response:
+        known = lists.known_names()
         try:
             preview, problem = _preview(pages, known, _make_silence(fields, known)), None
         except BadInputError as error:
@@ -61,33 +61,37 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             problem=problem,
             is_refused=is_refused,
             rules=known.rules,
+            missing=lists.missing,
             exact_name=exact_name,
             back_link=_link_back(fields.back),
         )
 
     @router.get("/silence")
     def propose_silence(fields: Annotated[Fields, Query()]) -> Response:
-        return show_form(fields, KnownNames(pages.query), is_refused=False)
+        return show_form(fields, pages.lists(), is_refused=False)
 
     @router.post("/silence")
     def add_silence(form: Form) -> Response:
-        fields, known = Fields.model_validate(form), KnownNames(pages.query)
+        catch_up()
+        fields, lists = Fields.model_validate(form), pages.lists()
+        known = lists.known_names()
         try:
             silence = _make_silence(fields, known)
         except BadInputError:
-            return show_form(fields, known, is_refused=True)
+            return show_form(fields, lists, is_refused=True)
         if known.explain_unknown_rule(silence.scope) and fields.new_rule != fields.rule:
-            return show_form(fields, known, is_refused=True)
-        save_silence(pages.store, silence)
+            return show_form(fields, lists, is_refused=True)
+        pages.save_silence(silence)
         return RedirectResponse(_link_back(fields.back), 303)
 
     @router.post("/end-silence")
     def end_silence(form: Form) -> Response:
+        catch_up()
         rows = pages.rows("FROM silences WHERE id = $id", id=form.get("id", ""))
         if not rows:
             raise BadInputError("there is no such silence")
         ends_at = min(rows[0]["ends_at"], datetime.now(UTC))
-        save_silence(pages.store, Silence.model_validate(rows[0] | {"ends_at": ends_at}))
+        pages.save_silence(Silence.model_validate(rows[0] | {"ends_at": ends_at}))
         return RedirectResponse(_link_back(form.get("back", "")), 303)
 
 

@@ -113,6 +113,8 @@ async function refresh() {
   const { text, isRedirected } = await ask(asked, REFRESH_TIMEOUT_MS);
   if (isRedirected) return location.reload();
   if (text === undefined) {
+    // Such a page already says that its shard is down.
+    if (document.querySelector("[data-waiting]")) return;
     return report("page", `This page could not be refreshed. It is from ${describe(refreshedAt)}.`);
   }
   // A zoom changes the address, and this answer is then for another view.

@@ -1,0 +1,1 @@
+"""Several shards shown as one fleet. With one store, none of this is imported."""
