@@ -103,6 +103,10 @@ class Fleet:
         heartbeat = {"status": "STATUS_RUNNING"} if with_heartbeat else None
         self._payload = Payload(steps=[{"memory": memory}], heartbeat=heartbeat)
 
+    @property
+    def last_step(self):
+        return self._payload.steps[0]
+
     def seal(self, origin, sealer, number, seconds):
         [step], noise = self._payload.steps, self._random.getrandbits(62) + 1
         step.id, step.number, step.duration_nanos = noise, number, 900_000_000 + noise % 50_000_000
