@@ -13,7 +13,7 @@ STORE, COMMIT = "lake_store", "lake_commit"
 
 FILE_BYTES = 64 << 20
 # DuckDB holds a row group in memory, for each of its threads.
-_FORMAT = f"""FORMAT parquet, COMPRESSION snappy, WRITE_BLOOM_FILTER false,
+_FORMAT = f"""FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, WRITE_BLOOM_FILTER false,
     ROW_GROUP_SIZE {{rows}}, FILE_SIZE_BYTES {FILE_BYTES}, RETURN_STATS"""
 _GROUP_ROWS = {"dead_letters": 2048, "source_files": 2048}
 

@@ -6,21 +6,20 @@ from collections.abc import Iterator, Sequence
 from stepwatch.store.lake.change import FILE_BYTES
 from stepwatch.store.lake.partition import File
 
-# A file that is larger than the last of these is left as it is.
-_SIZES = (FILE_BYTES // 512, FILE_BYTES // 32, FILE_BYTES // 2)
+SIZES = (16 << 10, 512 << 10, 16 << 20)
+"""The bounds between like sizes. A file that is larger than the last is left as it is."""
 # A change to a table without times has to look into every file, so that one has fewer.
-_MOST_FILES = {True: 16, False: 4}
+_MOST_FILES = {True: 32, False: 4}
 
 
 def choose_files(files: Sequence[File], is_timed: bool) -> Iterator[list[File]]:
     """Each list becomes one file. Its members are neighbours in time."""
-    for size in range(len(_SIZES)):
-        alike = (file for file in files if bisect(_SIZES, file.size_bytes) == size)
+    for size in range(len(SIZES)):
+        alike = (file for file in files if bisect(SIZES, file.size_bytes) == size)
         chosen: list[File] = []
         total_bytes = 0
         for file in sorted(alike, key=lambda file: file.span):
-            is_full = total_bytes + file.size_bytes > FILE_BYTES
-            if is_full:
+            if total_bytes + file.size_bytes > FILE_BYTES:
                 yield chosen
                 chosen, total_bytes = [], 0
             chosen.append(file)
