@@ -31,7 +31,7 @@ class RemoteAccess:
         self._url = url
         self._token = token
         # The server limits a query's time, so this side does not.
-        self._server = Server(url, timeout_seconds=None, token=token)
+        self.server = Server(url, timeout_seconds=None, token=token)
 
     def answers(self) -> bool:
         probe = Server(self._url, _PROBE_SECONDS)
@@ -54,7 +54,7 @@ class RemoteAccess:
     def stream(
         self, sql: str, params: Mapping[str, Any]
     ) -> AbstractContextManager[pa.RecordBatchReader]:
-        return stream_query(self._server.stream, sql, params)
+        return stream_query(self.server.stream, sql, params)
 
     def backtest(self, job: str | None, rule: str | None, rules: AlertSettings | None) -> Result:
         # The receivers' URLs are secrets, and a backtest has no use for them.
@@ -86,7 +86,7 @@ class RemoteAccess:
                 yield chunk
 
     def status(self) -> Status:
-        return TypeAdapter(Status).validate_json(self._server.request("GET", "/v1/status").body)
+        return TypeAdapter(Status).validate_json(self.server.request("GET", "/v1/status").body)
 
     def _fetch(self, path: str, body: object) -> Result:
         reply = self._post(path, body, ARROW)
@@ -103,6 +103,7 @@ class RemoteAccess:
 
     def drain(self) -> None:
         self._wait(None)
+        self._post("/v1/publish", {})
 
     def _wait(self, positions: list[dict[str, Any]] | None) -> list[str]:
         body = {"positions": positions, "run_jobs": True}
@@ -116,12 +117,12 @@ class RemoteAccess:
 
     def _post(self, path: str, body: object, accept: str = "application/json") -> Reply:
         headers = {"Content-Type": "application/json", "Accept": accept}
-        return self._server.request("POST", path, json.dumps(body).encode(), headers)
+        return self.server.request("POST", path, json.dumps(body).encode(), headers)
 
     def _download(self, path: str, body: object, accept: str) -> AbstractContextManager[Body]:
         """Like `_post`, for an answer that may not fit in memory."""
         headers = {"Content-Type": "application/json", "Accept": accept}
-        return self._server.stream("POST", path, json.dumps(body).encode(), headers)
+        return self.server.stream("POST", path, json.dumps(body).encode(), headers)
 
     def close(self) -> None:
-        self._server.close()
+        self.server.close()

@@ -9,6 +9,7 @@ from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_rows, say
 from stepwatch.errors import UsageError
 from stepwatch.settings import load
+from stepwatch.wire.scope import OneShard
 
 commands = Typer()
 
@@ -42,6 +43,8 @@ def export(
         raise UsageError("--since must be before --until")
     selection = Selection(job, run, start, end)
     with connect(load(data=data, url=url)) as access:
+        with access.stream("SELECT 1", {}) as probe:
+            shard = OneShard.find(probe.read_all().schema.metadata)
         written = write_tables(access.stream, dest, selection, tables or (), replace)
     rows = [
         [name, table.rows, len(table.files), table.size_bytes] for name, table in written.items()
@@ -49,6 +52,8 @@ def export(
     print_rows(["table", "rows", "files", "size_bytes"], rows, style)
     if not any(table.rows for table in written.values()):
         say("No rows matched, so the files hold only the columns.")
+    if shard:
+        say(shard.describe("the lake's tables, or stepwatch sql --lake", "export"))
 
 
 def _moment(text: str | None) -> datetime | None:

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from stepwatch.errors import StepwatchError, explain_os_errors
-from stepwatch.queries.messages import Channel, Setup
+from stepwatch.queries.messages import Channel, LakeSetup, Setup
 
-# It gets no other variable, and so none that holds a token or a key.
+# It starts with no other variable, and so with none that holds a token or a key.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "SYSTEMROOT")
 _PIPE_BYTES = 1 << 20
 
@@ -49,7 +49,7 @@ class Child:
         self.pid = self._process.pid
         self._usage = psutil.Process(self.pid)
         self.channel = Channel(*self._pipes)
-        self.setup: Setup | None = None
+        self.setup: Setup | LakeSetup | None = None
         self.archive_views: list[str] | None = None
         self.idle_since = time.monotonic()
         # Why it was killed.

@@ -5,16 +5,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import duckdb
 import pyarrow as pa
 
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError
 from stepwatch.queries.limits import Limits, too_slow
-from stepwatch.queries.messages import Ended, Query, Request, Rows, Scan, Scanned, Setup, Started
+from stepwatch.queries.messages import Ended, Request, Rows, Scan, Started
 from stepwatch.queries.pool import Pool
-from stepwatch.queries.snapshot import Snapshot
+from stepwatch.queries.sources import LakeSource, open_source
 from stepwatch.store.database import Store, first_line
 
 _START_SECONDS = 120
@@ -27,8 +27,10 @@ class Execution:
     nobody has read for `idle_seconds`. Unless that was the true end, every later read raises.
     """
 
-    def __init__(self, pool: Pool, store: Store, request: Request, limits: Limits) -> None:
-        self._pool, self._store, self._request, self._limits = pool, store, request, limits
+    def __init__(
+        self, pool: Pool, source: Store | LakeSource, request: Request, limits: Limits
+    ) -> None:
+        self._pool, self._request, self._limits = pool, request, limits
         self._is_stream = request.most_rows is None
         self._reading = threading.Lock()
         # Keeps a late `_stop` from killing a process that has gone on to another query.
@@ -42,8 +44,7 @@ class Execution:
         with ExitStack() as opened:
             self._child = pool.take()
             opened.callback(lambda: pool.give_back(self._child, self._can_go_on))
-            self._db = opened.enter_context(store.cursor())
-            self._snapshot = opened.enter_context(closing(Snapshot(store, self._db)))
+            self._source = opened.enter_context(open_source(source))
             self._held = opened.pop_all()
         self._child.check = self._check
 
@@ -108,15 +109,8 @@ class Execution:
         self._has_started = True
 
     def _send_query(self) -> None:
-        child, catalog = self._child, self._snapshot.catalog
-        # The store empties `staging` when it opens, should this process have been killed.
-        spill = self._store.folder.resolve() / "staging" / f"query-{child.pid}"
-        setup = Setup(catalog.definitions, catalog.archive_folder, str(spill), self._pool.capacity)
-        is_new = setup != child.setup
-        has_views = not is_new and catalog.archive_views == child.archive_views
-        child.setup, child.archive_views = setup, catalog.archive_views
-        views = None if has_views else catalog.archive_views
-        child.channel.send(Query(self._request, catalog.sizes, setup if is_new else None, views))
+        child = self._child
+        child.channel.send(self._source.prepare(child, self._request, self._pool.capacity))
         started, _ = child.channel.receive()
         assert isinstance(started, Started)
 
@@ -126,12 +120,10 @@ class Execution:
             message, body = channel.receive()
             match message:
                 case Scan():
-                    batch, is_last = self._snapshot.read(message)
-                    channel.send(Scanned(is_last), b"" if batch is None else batch.serialize())
-                    self._snapshot.read_ahead()
+                    self._source.answer(message, channel)
                 case Rows(may_be_last):
                     self.may_be_over = may_be_last
-                    return pa.ipc.open_stream(body).read_all()
+                    return self._source.label(pa.ipc.open_stream(body).read_all())
                 case Ended(error, can_go_on):
                     self._can_go_on = can_go_on
                     if error is not None:
@@ -139,7 +131,7 @@ class Execution:
                     return None
 
     def _explain(self, error: BaseException) -> BaseException:
-        if cause := self._child.error or self._find_outage():
+        if cause := self._child.error or self._source.find_outage():
             return cause
         if isinstance(error, EOFError):
             status = self._child.close()
@@ -152,7 +144,7 @@ class Execution:
 
     def _check(self) -> None:
         now = time.monotonic()
-        if error := self._child.error or self._find_outage():
+        if error := self._child.error or self._source.find_outage():
             self._stop(error)
         elif now > self._deadline:
             late = UnavailableError("the query's process did not start")
@@ -168,16 +160,12 @@ class Execution:
             if self._has_ended:
                 return
             self._child.kill(error)
-            self._db.interrupt()
+            self._source.interrupt()
         if self._reading.acquire(blocking=False):
             try:
                 self._end(error)
             finally:
                 self._reading.release()
-
-    def _find_outage(self) -> StepwatchError | None:
-        # A closing store waits for its cursors, and its interrupt does not reach an idle one.
-        return None if self._store.is_open else UnavailableError("the store is closed")
 
     def _end(self, error: BaseException | None) -> None:
         with self._ending:

@@ -8,7 +8,7 @@ import pickle
 import struct
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from io import BufferedReader
 from typing import IO, Any, cast
@@ -45,6 +45,15 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class LakeSetup:
+    location: str
+    # An object store's credentials are among these variables.
+    environment: dict[str, str] = field(repr=False)
+    spill_folder: str
+    capacity: Capacity
+
+
+@dataclass(frozen=True)
 class Request:
     sql: str
     params: Mapping[str, Any]
@@ -63,7 +72,7 @@ class Query:
     # About how many rows each table has, for the planner.
     sizes: Mapping[str, int]
     # These two are None if the process has them from an earlier query.
-    setup: Setup | None
+    setup: Setup | LakeSetup | None
     archive_views: list[str] | None
 
 

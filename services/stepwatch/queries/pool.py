@@ -121,7 +121,7 @@ def wait_for_turn(turns: threading.Semaphore, limits: Limits) -> Iterator[None]:
 
 _lock = threading.RLock()
 # By process id too, since a fork has no use for its parent's.
-_pools: dict[tuple[int, Capacity], Pool] = {}
+_pools: dict[tuple[int, Capacity, bool], Pool] = {}
 _capacities: WeakKeyDictionary[Store, Capacity] = WeakKeyDictionary()
 
 
@@ -133,14 +133,23 @@ def set_capacity(store: Store, limits: Limits) -> None:
 
 def find_pool(limits: Limits, store: Store | None = None) -> Pool:
     capacity = limits.capacity or (store and _capacities.get(store)) or Capacity()
+    return _find_pool(capacity, for_lake=False)
+
+
+def find_lake_pool(limits: Limits) -> Pool:
+    """Its processes are given credentials, so they run no query of a store."""
+    return _find_pool(limits.capacity or Capacity(), for_lake=True)
+
+
+def _find_pool(capacity: Capacity, for_lake: bool) -> Pool:
     with _lock:
-        if (key := (os.getpid(), capacity)) not in _pools:
+        if (key := (os.getpid(), capacity, for_lake)) not in _pools:
             _pools[key] = Pool(capacity)
         return _pools[key]
 
 
 @atexit.register
 def _close_pools() -> None:
-    for (pid, _), pool in list(_pools.items()):
+    for (pid, *_), pool in list(_pools.items()):
         if pid == os.getpid():
             pool.close_idle()

@@ -11,6 +11,7 @@ from stepwatch.queries.messages import Definitions, Scan
 from stepwatch.queries.reader import open_reader
 from stepwatch.store.archive import catalog
 from stepwatch.store.database import Store
+from stepwatch.wire.scope import OneShard
 
 _SIZES_SECONDS = 2
 _OURS = "database_name = current_database() AND NOT internal"
@@ -31,7 +32,8 @@ _SIZES = "SELECT schema_name || '.' || table_name, estimated_size FROM duckdb_ta
 # No file's name is used twice, so this changes whenever the archive's views do.
 _BEGIN = """
     BEGIN TRANSACTION READ ONLY;
-    SELECT bit_xor(hash(path)) FROM internal.archive_files"""
+    SELECT bit_xor(hash(path)), (SELECT max([shard, shards]) FROM internal.shard WHERE shards > 1)
+    FROM internal.archive_files"""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Snapshot:
 
     def __init__(self, store: Store, db: DuckDBPyConnection) -> None:
         self._db = db
-        [(digest,)] = db.execute(_BEGIN).fetchall()
+        [(digest, shard)] = db.execute(_BEGIN).fetchall()
+        self.shard = OneShard(*shard) if shard else None
         known = _latest.get(store) or Catalog(_read_definitions(db), str(catalog.find_folder(db)))
         if digest != known.archive_digest:
             views = _list(db, _CREATE_VIEWS, True)

@@ -11,7 +11,8 @@ import pyarrow as pa
 from stepwatch.queries.execution import Execution
 from stepwatch.queries.limits import Limits
 from stepwatch.queries.messages import Request
-from stepwatch.queries.pool import find_pool, wait_for_turn
+from stepwatch.queries.pool import find_lake_pool, find_pool, wait_for_turn
+from stepwatch.queries.sources import LakeSource
 from stepwatch.store.database import Store
 
 
@@ -22,15 +23,17 @@ class Stream:
     on under one of the turns that are kept for streams, so a slow reader holds up no other query.
     """
 
-    def __init__(self, store: Store, sql: str, params: Mapping[str, Any], limits: Limits) -> None:
-        pool = find_pool(limits, store)
+    def __init__(
+        self, source: Store | LakeSource, sql: str, params: Mapping[str, Any], limits: Limits
+    ) -> None:
+        pool = find_pool(limits, source) if isinstance(source, Store) else find_lake_pool(limits)
         request = Request(sql, params, {}, None, None, limits.batch_rows, limits.result_mb)
         self._reading = threading.Lock()
 
         def start() -> bool:
             """Returns whether more rows may follow."""
             with wait_for_turn(pool.user_turns, limits):
-                self._execution = Execution(pool, store, request, limits)
+                self._execution = Execution(pool, source, request, limits)
                 first = self._execution.read()
                 assert first is not None
                 self.schema: pa.Schema = first.schema

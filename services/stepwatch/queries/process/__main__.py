@@ -9,12 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from stepwatch.queries.messages import Channel, Query, Started
+from stepwatch.queries.messages import Channel, LakeSetup, Query, Setup, Started
 from stepwatch.queries.process.answer import answer
 from stepwatch.queries.process.mirror import Mirror
 
 _NICENESS = 12
 _CHECK_SECONDS = 0.2
+# The threads of deltalake and Arrow, several for each core, reserve stacks that they hardly use.
+_LAKE_RESERVED_MB = 256 + 32 * (os.cpu_count() or 1)
 
 
 def main() -> None:
@@ -22,21 +24,44 @@ def main() -> None:
     channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     # Whatever a library prints must not get among the messages.
     os.dup2(2, 1)
-    mirror: Mirror | None = None
     with suppress(EOFError):
-        while True:
-            query: Query = channel.receive()[0]
-            if query.setup is not None:
-                if mirror is None:
-                    _give_way(query.setup.capacity.memory_mb)
-                else:
-                    mirror.close()
-                mirror = Mirror(query.setup, channel)
-            assert mirror is not None
-            mirror.update(query.sizes, query.archive_views)
-            channel.send(Started())
-            channel.send(answer(mirror, query.request, channel))
+        query: Query = channel.receive()[0]
+        if isinstance(query.setup, LakeSetup):
+            _answer_from_lake(query, channel)
+        else:
+            _answer_from_store(query, channel)
     os._exit(0)
+
+
+def _answer_from_store(query: Query, channel: Channel) -> None:
+    mirror: Mirror | None = None
+    while True:
+        if isinstance(query.setup, Setup):
+            if mirror is None:
+                _give_way(query.setup.capacity.memory_mb)
+            else:
+                mirror.close()
+            mirror = Mirror(query.setup, channel)
+        assert mirror is not None
+        mirror.update(query.sizes, query.archive_views)
+        channel.send(Started())
+        channel.send(answer(mirror, query.request, channel))
+        query = channel.receive()[0]
+
+
+def _answer_from_lake(query: Query, channel: Channel) -> None:
+    from stepwatch.queries.process.lake import LakeViews
+
+    views: LakeViews | None = None
+    while True:
+        assert isinstance(query.setup, LakeSetup)
+        if views is None:
+            _give_way(query.setup.capacity.memory_mb + _LAKE_RESERVED_MB)
+            views = LakeViews(query.setup)
+        views.update(query.setup)
+        channel.send(Started())
+        channel.send(answer(views, query.request, channel))
+        query = channel.receive()[0]
 
 
 def _give_way(memory_mb: int) -> None:

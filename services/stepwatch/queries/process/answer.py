@@ -1,16 +1,17 @@
 """Runs one user's query, and sends its rows in pieces that the store's process can afford."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import duckdb
 import pyarrow as pa
 
-from stepwatch.errors import BadInputError
+from stepwatch.errors import StepwatchError
 from stepwatch.queries.limits import explain, too_large, too_much_disk, too_much_memory
 from stepwatch.queries.messages import Channel, Ended, Request, Rows
-from stepwatch.queries.process.check import check
+from stepwatch.queries.process.check import Checked, check
 from stepwatch.queries.process.integers import widen_integers
-from stepwatch.queries.process.mirror import Mirror
 from stepwatch.queries.process.rewind import rewind
 from stepwatch.queries.reader import open_typed_reader
 
@@ -20,11 +21,19 @@ _ITEM_BYTES = 16
 _OUT_OF_MEMORY = ("Out of Memory Error", "std::bad_alloc", "MemoryError")
 
 
-def answer(mirror: Mirror, request: Request, channel: Channel) -> Ended:
+class Tables(Protocol):
+    """A store's, or the lake's."""
+
+    db: duckdb.DuckDBPyConnection
+
+    def open(self, query: Checked) -> AbstractContextManager[duckdb.DuckDBPyConnection]: ...
+
+
+def answer(tables: Tables, request: Request, channel: Channel) -> Ended:
     """When it returns, no scan of the query is left running."""
     try:
-        _run(mirror, request, channel)
-    except BadInputError as error:
+        _run(tables, request, channel)
+    except StepwatchError as error:
         return Ended(error)
     except MemoryError:
         return Ended(too_much_memory(), can_go_on=False)
@@ -39,22 +48,20 @@ def answer(mirror: Mirror, request: Request, channel: Channel) -> Ended:
     return Ended()
 
 
-def _run(mirror: Mirror, request: Request, channel: Channel) -> None:
-    checked = check(mirror.db, request.sql)
+def _run(tables: Tables, request: Request, channel: Channel) -> None:
+    checked = check(tables.db, request.sql)
     params = {name: v for name, v in request.optional_params.items() if name in checked.params}
     params.update(request.params)
-    mirror.place_joins(in_store=checked.names_a_run)
-    db = mirror.open_empty() if checked.only_describes else mirror.db
-    db.execute("BEGIN TRANSACTION READ ONLY")
-    try:
-        if request.as_of is not None:
-            rewind(db, request.as_of)
-        reader, kinds = open_typed_reader(db, request.sql, params, request.batch_rows)
-        with reader:
-            _send(*widen_integers(reader, kinds), request, channel)
-    finally:
-        db.execute("ROLLBACK")
-        mirror.scans.clear()
+    with tables.open(checked) as db:
+        db.execute("BEGIN TRANSACTION READ ONLY")
+        try:
+            if request.as_of is not None:
+                rewind(db, request.as_of)
+            reader, kinds = open_typed_reader(db, request.sql, params, request.batch_rows)
+            with reader:
+                _send(*widen_integers(reader, kinds), request, channel)
+        finally:
+            db.execute("ROLLBACK")
 
 
 def _send(

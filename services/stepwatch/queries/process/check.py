@@ -29,6 +29,8 @@ class Checked:
     only_describes: bool
     # Whether it has a condition such as `run = 'a'`. This is only a hint of how to be quick.
     names_a_run: bool
+    # In lower case, as its schema and its name. A schema that was not given is "main".
+    tables: set[tuple[str, str]]
 
 
 def check(db: DuckDBPyConnection, sql: str) -> Checked:
@@ -48,6 +50,7 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
         raise BadInputError("there is nothing to run: write a query")
     if tree["error"] or len(tree["statements"]) != 1:
         raise BadInputError(_READ_ONLY)
+    tables = set()
     for node in _objects(tree):
         kind = node.get("type")
         if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _QUERY_NODES:
@@ -57,12 +60,15 @@ def check(db: DuckDBPyConnection, sql: str) -> Checked:
             if name.lower() not in _TABLE_FUNCTIONS:
                 raise BadInputError(f"the table function {name} is not allowed")
         if kind in ("BASE_TABLE", "SHOW_REF"):
-            _check_table(node["qualified_name"].get("path", []))
+            _check_table(path := node["qualified_name"].get("path", []))
+            schema, table = ["", "", *path][-2:]
+            tables.add((schema.lower() or "main", table.lower()))
     [statement] = tree["statements"]
     return Checked(
         params={each["key"].lower() for each in statement["named_param_map"]},
         only_describes=_only_describes(statement),
         names_a_run=any(map(_names_a_run, _objects(statement))),
+        tables=tables,
     )
 
 

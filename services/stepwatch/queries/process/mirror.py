@@ -6,15 +6,17 @@ scan that the store's process answers.
 
 import glob
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from stepwatch.queries.limits import Capacity
 from stepwatch.queries.messages import Channel, Setup
+from stepwatch.queries.process.check import Checked
 from stepwatch.queries.process.scans import Scans, StoreTable, register
 from stepwatch.store.archive.catalog import quote
 
@@ -79,21 +81,10 @@ class Mirror:
 
     def _connect(self) -> DuckDBPyConnection:
         """With everything but the tables and the archive's views."""
-        setup, capacity = self._setup, self._setup.capacity
-        memory_mb = int(capacity.memory_mb / capacity.processes * _MANAGED_SHARE)
-        threads = min(max(memory_mb // _THREAD_MB, 1), os.cpu_count() or 1)
+        setup = self._setup
         with suppress(OSError):
             Path(setup.spill_folder).parent.mkdir(exist_ok=True)
-        db = duckdb.connect(
-            config={
-                "memory_limit": f"{memory_mb}MiB",
-                # Given here, or DuckDB would first start several for each of the machine's cores.
-                "threads": threads,
-                "async_threads": threads,
-                "temp_directory": setup.spill_folder,
-                "max_temp_directory_size": f"{capacity.disk_mb // capacity.processes}MiB",
-            }
-        )
+        db = connect(setup.capacity, setup.spill_folder)
         # A scan is checked both by its pattern and by the files that this matches.
         folders = (setup.archive_folder, glob.escape(setup.archive_folder))
         db.execute(
@@ -115,7 +106,16 @@ class Mirror:
             for db in filter(None, (self.db, self._empty)):
                 _define(db, changed)
 
-    def place_joins(self, in_store: bool) -> None:
+    @contextmanager
+    def open(self, query: Checked) -> Iterator[DuckDBPyConnection]:
+        """The connection to run it on."""
+        self._place_joins(in_store=query.names_a_run)
+        try:
+            yield self._open_empty() if query.only_describes else self.db
+        finally:
+            self.scans.clear()
+
+    def _place_joins(self, in_store: bool) -> None:
         """Chooses who joins the recent rows of traces to their run. The answer is the same.
 
         Here, less is sent for each row. But only the store can skip the rows of other runs.
@@ -129,7 +129,7 @@ class Mirror:
             views = [sql for sql in definitions.create_views if sql.split()[2] in definitions.joins]
         _define(self.db, views)
 
-    def open_empty(self) -> DuckDBPyConnection:
+    def _open_empty(self) -> DuckDBPyConnection:
         """With real tables and no rows, for DESCRIBE. A scan has no NOT NULL and no defaults."""
         if self._empty is None:
             self._empty = self._connect()
@@ -140,6 +140,22 @@ class Mirror:
     def close(self) -> None:
         for db in filter(None, (self.db, self._empty)):
             db.close()
+
+
+def connect(capacity: Capacity, spill_folder: str) -> DuckDBPyConnection:
+    """A DuckDB without a file, within one process's share of the capacity."""
+    memory_mb = int(capacity.memory_mb / capacity.processes * _MANAGED_SHARE)
+    threads = min(max(memory_mb // _THREAD_MB, 1), os.cpu_count() or 1)
+    return duckdb.connect(
+        config={
+            "memory_limit": f"{memory_mb}MiB",
+            # Given here, or DuckDB would first start several for each of the machine's cores.
+            "threads": threads,
+            "async_threads": threads,
+            "temp_directory": spill_folder,
+            "max_temp_directory_size": f"{capacity.disk_mb // capacity.processes}MiB",
+        }
+    )
 
 
 def _scan(name: str) -> str:

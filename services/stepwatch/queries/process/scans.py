@@ -147,7 +147,7 @@ class StoreTable(ArrowScanSource):
         return reader.__arrow_c_stream__(), columns is not None
 
 
-def register(db: DuckDBPyConnection, name: str, table: StoreTable) -> None:
+def register(db: DuckDBPyConnection, name: str, table: ArrowScanSource) -> None:
     db._register_arrow_source(name, table)
 
 

@@ -14,6 +14,7 @@ from stepwatch.store.render import ARROW, plain_rows, to_json
 from stepwatch.web.api.streaming import ClosingResponse, make_query_threads
 from stepwatch.wire.ipc import write_stream
 from stepwatch.wire.params import decode_params
+from stepwatch.wire.scope import OneShard
 
 
 class Query(BaseModel):
@@ -33,6 +34,7 @@ class Answer(BaseModel):
     columns: list[str]
     rows: list[list[Any]]
     truncated: bool = Field(description="Whether the result was cut at the row limit.")
+    note: str | None = Field(None, description="Only from a shard: that it sees no other shard.")
 
 
 def query_routes(store: Store, limits: Limits) -> APIRouter:
@@ -56,19 +58,29 @@ def query_routes(store: Store, limits: Limits) -> APIRouter:
 
     def open_stream(body: Query) -> Response:
         rows = Stream(store, body.sql, body.values(), limits)
-        return ClosingResponse(write_stream(rows.schema, rows), ARROW, rows.close)
+        response = ClosingResponse(write_stream(rows.schema, rows), ARROW, rows.close)
+        response.headers.update(_name_shard(rows.schema))
+        return response
 
     return router
 
 
+def _name_shard(schema: pa.Schema) -> dict[str, str]:
+    shard = OneShard.find(schema.metadata)
+    return {"Stepwatch-Shard": f"{shard.shard}/{shard.shards}"} if shard else {}
+
+
 def answer(result: Result, accept: str) -> Response:
     headers = {"Stepwatch-Truncated": str(result.truncated).lower()}
+    headers |= _name_shard(result.table.schema)
     if ARROW not in accept:
         content = {
             "columns": result.table.column_names,
             "rows": plain_rows(result.table),
             "truncated": result.truncated,
         }
+        if shard := OneShard.find(result.table.schema.metadata):
+            content["note"] = shard.describe()
         text = to_json(content, ensure_ascii=False, separators=(",", ":"))
         return Response(text, media_type="application/json", headers=headers)
     sink = pa.BufferOutputStream()

@@ -17,6 +17,7 @@ from stepwatch.web.cookbook import read_cookbook
 from stepwatch.web.dashboard.forms import Form
 from stepwatch.web.dashboard.pages import Pages, link
 from stepwatch.web.dashboard.sql import download
+from stepwatch.wire.scope import OneShard
 
 MOST_ROWS = 500
 MOST_CELLS = 20_000
@@ -38,6 +39,7 @@ _SCHEMA = """
     FROM relations JOIN duckdb_columns() c USING (database_name, schema_name, table_name)
     WHERE database_name = current_database() AND schema_name = 'main'
     GROUP BY ALL ORDER BY name"""
+_SHARD = "SELECT shard, shards FROM internal.shard WHERE shards > 1"
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ def add_routes(router: APIRouter, pages: Pages) -> None:
             "sql.html",
             200 if error is None else 400 if isinstance(error, BadInputError) else 503,
             q=sql,
+            one_shard=next((OneShard(**row) for row in pages.rows(_SHARD)), None),
             shown=shown,
             error=error,
             place=error and _find_place(sql, error),
