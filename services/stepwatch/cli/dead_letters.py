@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option, Typer
 from stepwatch.cli.options import Data, Format, Output, Url
 from stepwatch.cli.output import print_result, print_rows, say
 from stepwatch.errors import BadInputError, UsageError
-from stepwatch.settings import load
+from stepwatch.settings import Settings, load
 
 if TYPE_CHECKING:
     from stepwatch.access.connect import Access
@@ -44,9 +44,10 @@ def dead_letters(
         raise UsageError("show takes one id")
     if action is Action.REPLAY and bool(ids) == everything:
         raise UsageError("replay takes either ids or --all")
-    with connect(load(data=data, url=url)) as access:
+    settings = load(data=data, url=url)
+    with connect(settings) as access:
         if action is Action.REPLAY:
-            _replay(access, ids or None)
+            _replay(access, settings, ids or None)
         elif action is Action.SHOW and ids:
             _show(access, ids[0], raw, style)
         else:
@@ -89,9 +90,14 @@ def _show(access: "Access", name: str, raw: bool, style: Format) -> None:
         print_rows(list(fields), [list(fields.values())], style)
 
 
-def _replay(access: "Access", ids: list[str] | None) -> None:
+def _replay(access: "Access", settings: Settings, ids: list[str] | None) -> None:
+    from stepwatch.access.shards import wait_until_stored
+
     positions, kept = access.replay(ids)
-    refused = access.wait(positions) if positions else []
+    refused = []
+    if positions:
+        with wait_until_stored(access, settings, positions) as stored:
+            refused = stored.refused
     for reason in [*kept, *refused][:_SHOWN_REASONS]:
         say(f"stepwatch: still refused: {reason}")
     say(f"Stored {len(positions) - len(refused):,}; {len(kept) + len(refused):,} still refused.")

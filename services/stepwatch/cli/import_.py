@@ -65,6 +65,7 @@ def import_files(
 ) -> None:
     """Publish traces, snapshots, tables, logs and operations; return once they are stored."""
     from stepwatch.access.connect import connect
+    from stepwatch.access.shards import prefer_shard, wait_until_stored
     from stepwatch.cli.import_summary import read_alerts, summarize, warn_of_deletion
     from stepwatch.cli.import_tally import Tally
 
@@ -103,11 +104,13 @@ def import_files(
         with closing(publisher):
             positions, failures = _publish(selection, publisher, tally.add)
         tally.flush()
-        refused, alerts, deletion_days = [], None, {}
+        refused: list[str] = []
+        alerts, deletion_days = None, {}
         if positions and not no_wait:
-            access = access or stack.enter_context(connect(settings))
-            refused = access.wait(positions)
-            alerts, deletion_days = read_alerts(access, tally), dict(access.deletion_days())
+            access = access or stack.enter_context(connect(prefer_shard(settings, positions[0])))
+            with wait_until_stored(access, settings, positions, tally.runs) as (refused, holders):
+                alerts = read_alerts(holders, tally)
+                deletion_days = dict(holders[0].deletion_days())
     for reason in refused:
         say(f"stepwatch: a step went to dead_letters: {reason}")
     _list("No step stats in {} event file(s)", selection.without_steps)

@@ -37,7 +37,7 @@ _ALERTS = """
 _Alert = Mapping[str, Any]
 
 
-def read_alerts(access: Access, tally: Tally) -> list[_Alert] | None:
+def read_alerts(holders: Sequence[Access], tally: Tally) -> list[_Alert] | None:
     """Those of the imported runs, the firing ones first.
 
     None if they cannot be read, as with a token that may only publish. The import has succeeded.
@@ -45,7 +45,8 @@ def read_alerts(access: Access, tally: Tally) -> list[_Alert] | None:
     runs = sorted({key[:2] for key in (*tally.memory, *tally.steps)})
     params = {"jobs": [job for job, _ in runs], "runs": [run for _, run in runs]}
     try:
-        return list(access.query(_ALERTS, params).table.to_pylist()) if runs else []
+        found = [holder.query(_ALERTS, params).table for holder in holders if runs]
+        return [alert for alerts in found for alert in alerts.to_pylist()]
     except StepwatchError:
         return None
 

@@ -127,6 +127,7 @@ class Tally:
         self.memory: dict[Series, MemoryTally] = {}
         self.steps: dict[tuple[str, str, str], StepTally] = {}
         self.operations: Counter[tuple[str, str]] = Counter()
+        self.runs: set[tuple[str, str]] = set()
         self.dates = {"steps": Span(), "detail": Span()}
         """In seconds since 1970, by the age at which such rows are deleted."""
         self._rules = rules
@@ -139,6 +140,7 @@ class Tally:
     def add(self, piece: Piece) -> None:
         origin, payload = piece.origin, piece.payload.SerializeToString()
         self._payloads.append(((origin.job, origin.run, origin.worker), payload))
+        self.runs.add((origin.job, origin.run))
         self._bytes += len(payload)
         if self._bytes >= _BYTES_AT_ONCE:
             self._flatten_waiting()

@@ -1,5 +1,6 @@
 """Which shard a job belongs to, and that shard's topics. docs/shards.md has both, for producers."""
 
+import re
 from functools import lru_cache
 from hashlib import sha256
 
@@ -19,3 +20,8 @@ def shard_prefix(prefix: str, shard: int) -> str:
 
 def map_topic_name(prefix: str) -> str:
     return f"{prefix}.shard-map"
+
+
+def find_topic_shard(prefix: str, topic: str) -> int:
+    found = re.match(rf"{re.escape(prefix)}\.shard-(\d+)\.", topic)
+    return int(found[1]) if found else 0
