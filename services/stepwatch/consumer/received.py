@@ -8,8 +8,11 @@ from duckdb import DuckDBPyConnection
 from stepwatch.consumer.flatten.nested import Bools, Ints
 from stepwatch.store.database import append
 
+# Only the ranges that the batch can touch. A producer that numbers the envelopes of many jobs
+# together leaves a shard with many, which must not all be rewritten at every batch.
 _TAKE_OUT = """
-    DELETE FROM internal.received WHERE producer_id IN (SELECT producer_id FROM producers)
+    DELETE FROM internal.received USING producers
+    WHERE producer_id = name AND last_sequence >= least - 1 AND first_sequence - 1 <= most
     RETURNING producer_id, first_sequence, last_sequence"""
 
 
@@ -23,7 +26,11 @@ class Received:
         self._names = encoded.dictionary
         self._producers = encoded.indices.to_numpy()
         self._sequences = envelopes["sequence"].to_numpy().astype(np.int64)
-        db.register("producers", pa.table({"producer_id": self._names}))
+        least = np.full(len(self._names), np.iinfo(np.int64).max)
+        most = np.zeros(len(self._names), np.int64)
+        np.minimum.at(least, self._producers, self._sequences)
+        np.maximum.at(most, self._producers, self._sequences)
+        db.register("producers", pa.table({"name": self._names, "least": least, "most": most}))
         names, firsts, lasts = db.sql(_TAKE_OUT).to_arrow_table().columns
         owners = pc.index_in(names, self._names)
         self._keep(np.array([column.to_numpy() for column in (owners, firsts, lasts)], np.int64))
