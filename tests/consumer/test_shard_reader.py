@@ -84,9 +84,16 @@ def test_message_waits_while_the_other_shard_refuses_it(shards, seal):
         small = {"num_partitions": 1, "configs": {"max.message.bytes": "500"}}
         admin.create_topics({topic: small}, wait_for_metadata=True)
         shards.start(0, of=2)
-        shards.put(0, seal(MOVES, reason=random.Random(1).randbytes(1000).hex()), seal(STAYS))
-        with pytest.raises(UnavailableError, match=f"too large for the topic {topic}"):
-            shards.drain(0)
+        # No setting is sure to let this through, so it must not hold the shard up.
+        oversize = cut(seal(MOVES))[0]
+        oversize.payload = bytes(990_000)
+        shards.put(
+            0, oversize, seal(MOVES, reason=random.Random(1).randbytes(1000).hex()), seal(STAYS)
+        )
+        for _ in range(2):
+            with pytest.raises(UnavailableError, match=f"too large for the topic {topic}"):
+                shards.drain(0)
+        assert shards.rows("SELECT bytes FROM dead_letters") == [(0, oversize.SerializeToString())]
         admin.delete_topics([topic])
         wait_until(lambda: topic not in admin.list_topics())
     shards.start(1, of=2)
@@ -107,7 +114,6 @@ def test_raising_from_one_store_and_again_splits_no_run(shards, seal):
     with pytest.raises(UnavailableError, match="waiting for shard 0 to start with shards = 2"):
         shards.drain(1)
     shards.start(0, of=2)
-    shards.start(1, of=2)
     shards.drain(1, 0)
 
     # Now the old shards are first. They go on as two until the third is there.

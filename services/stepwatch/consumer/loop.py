@@ -27,7 +27,8 @@ _WAIT_SECONDS = 0.2
 _REFRESH_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 # A commit costs about the same for one message as for a thousand, so a trickle is gathered, and a
-# steady stream for longer: until ingest is idle for half of the time.
+# steady stream for longer: until ingest is idle for half of the time. Shards gather for longer
+# still, so that together they commit no more often than one store would.
 _COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 0.2, 2.0
 # Compressed, as on the topics. A poll this large suggests that more is waiting.
 _BACKLOG_BYTES = 1 << 20
@@ -40,12 +41,18 @@ class Consumer:
     """One thread calls `run` or `drain`. Any thread may call the other methods."""
 
     def __init__(
-        self, reader: Reader, store: Store, lost_seconds: float = 60, keeps_source: bool = True
+        self,
+        reader: Reader,
+        store: Store,
+        lost_seconds: float = 60,
+        keeps_source: bool = True,
+        shards: int = 1,
     ) -> None:
         """Raises `StepwatchError` if another live store reads the topics under the same name."""
         reader.claim(f"{socket.gethostname()}:{store.folder.resolve()}")
         self._lost_after = timedelta(seconds=lost_seconds)
         self._keeps_source = keeps_source
+        self._shards = shards
         self._reader = reader
         self._store = store
         self._extents: dict[Partition, Extent] = {}
@@ -90,11 +97,19 @@ class Consumer:
                     log.info("ingest has resumed")
                 self.problem, self._listening_since = offline, datetime.now(UTC)
             if self._has_read(keep_online(self._extents)) and not self._left_over:
-                pace = min(max(2 * self._busy_seconds, _COMMIT_SECONDS), _LONGEST_COMMIT_SECONDS)
-                stop.wait(began + pace - time.monotonic())
+                pace = max(2 * self._busy_seconds, _COMMIT_SECONDS) * self._shards
+                stop.wait(began + min(pace, _LONGEST_COMMIT_SECONDS) - time.monotonic())
 
     def drain(self) -> None:
         """Store what the topics hold now. Raises `UnavailableError` instead of waiting."""
+        try:
+            self._drain()
+        except UnavailableError:
+            # The reader may be past messages that were not stored, so the next call must seek.
+            self._extents = {}
+            raise
+
+    def _drain(self) -> None:
         self._refresh()
         goal, at_first = keep_online(self._extents), describe_offline(self._extents)
         while any(

@@ -142,14 +142,14 @@ class ShardReader:
                     publisher.publish_to([(shard, envelope)])
                     self.passed_on[shard] += 1
                 except BadInputError as error:
-                    self._refuse(message, envelope, f"cannot pass it to shard {shard}: {error}")
+                    self._refuse(message, envelope, f"cannot pass a message on: {error}")
 
     def _refuse(self, message: Message, envelope: Envelope, reason: str) -> None:
         if max(map(len, wire.split(envelope))) <= _LARGEST_MESSAGE_BYTES:
             # The other topic has a wrong setting, so the message waits for that to be fixed.
-            raise UnavailableError(f"a message belongs elsewhere, but this shard {reason}")
+            raise UnavailableError(reason)
         with self._store.transaction() as db:
-            if not reasons_at(self._store, [message.position]):
+            if reason not in reasons_at(self._store, [message.position]):
                 store_dead_letters(db, [(message, reason)], datetime.now(UTC))
 
     def extents(self) -> dict[Partition, Extent]:

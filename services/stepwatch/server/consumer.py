@@ -69,7 +69,9 @@ def run_consumer(
         store = stack.enter_context(closing(Store(settings.data, settings.store_memory_mb)))
         publisher = stack.enter_context(closing(transport.publisher()))
         reader = stack.enter_context(open_reader(transport, store))
-        consumer = Consumer(reader, store, settings.lost_seconds, settings.debug_source_text)
+        consumer = Consumer(
+            reader, store, settings.lost_seconds, settings.debug_source_text, settings.shards
+        )
         schedule = Schedule(store, settings)
         schedule.lake.follow_setting()
         limits = Limits.of(settings)

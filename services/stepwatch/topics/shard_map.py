@@ -4,23 +4,13 @@ A run belongs to the shard that its job hashes to, unless an older shard already
 number of shards was raised. That shard keeps it for good, and announces so.
 """
 
-import json
-import logging
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pydantic import BaseModel, Field, ValidationError
-
-from stepwatch.wire.shards import MOST_SHARDS, find_shard
-
-log = logging.getLogger(__name__)
+from stepwatch.wire.shards import find_shard
 
 Run = tuple[str, str]
 """A job's name and a run's."""
-
-# With the longest names, escaped, this many still fit in one message.
-_RUNS_PER_MESSAGE = 250
 
 
 @dataclass(frozen=True)
@@ -30,46 +20,6 @@ class Announcement:
     shard: int
     shards: int
     kept: frozenset[Run] = frozenset()
-
-    def encode(self) -> list[bytes]:
-        runs = sorted(self.kept)
-        starts = range(0, max(len(runs), 1), _RUNS_PER_MESSAGE)
-        head = {"id": uuid.uuid4().hex, "shard": self.shard, "shards": self.shards}
-        parts = (
-            head | {"part": part, "parts": len(starts), "kept": runs[at : at + _RUNS_PER_MESSAGE]}
-            for part, at in enumerate(starts)
-        )
-        return [json.dumps(part, ensure_ascii=False).encode() for part in parts]
-
-
-class _Part(BaseModel):
-    id: str
-    shard: int = Field(ge=0, lt=MOST_SHARDS)
-    shards: int = Field(ge=1, le=MOST_SHARDS)
-    part: int
-    parts: int
-    kept: list[Run]
-
-
-class Assembler:
-    """Puts announcements together from the messages of the map's topic."""
-
-    def __init__(self) -> None:
-        self._parts: dict[str, dict[int, list[Run]]] = {}
-
-    def add(self, message: bytes) -> Announcement | None:
-        """The announcement that this message completes. One with a part missing never counts."""
-        try:
-            part = _Part.model_validate_json(message)
-        except ValidationError:
-            log.warning("a message on the shard map's topic is no announcement, and is ignored")
-            return None
-        parts = self._parts.setdefault(part.id, {})
-        parts[part.part] = part.kept
-        if len(parts) < part.parts:
-            return None
-        kept = frozenset(run for runs in self._parts.pop(part.id).values() for run in runs)
-        return Announcement(part.shard, part.shards, kept)
 
 
 class ShardMap:

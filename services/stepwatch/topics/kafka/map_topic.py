@@ -10,11 +10,12 @@ from typing import Any
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 
 from stepwatch.errors import UnavailableError
+from stepwatch.topics.kafka.announcements import Assembler, encode
 from stepwatch.topics.kafka.cluster import CONNECT_MS, REQUEST_MS, Cluster
 from stepwatch.topics.kafka.leaders import Leaders
+from stepwatch.topics.kafka.producer import close_producer
 from stepwatch.topics.kafka.provision import find_topics
-from stepwatch.topics.kafka.publisher import close_producer
-from stepwatch.topics.shard_map import Announcement, Assembler, ShardMap
+from stepwatch.topics.shard_map import Announcement, ShardMap
 from stepwatch.wire.shards import map_topic_name
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class MapTopic:
                 KafkaProducer, acks="all", allow_auto_create_topics=False, max_block_ms=CONNECT_MS
             )
             try:
-                messages = announcement.encode()
+                messages = encode(announcement)
                 for sent in [producer.send(self._key.topic, m, partition=0) for m in messages]:
                     sent.get(2 * REQUEST_MS / 1000)
             finally:

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
-from kafka import KafkaAdminClient, KafkaProducer, errors
+from kafka import KafkaAdminClient, errors
 from kafka.partitioner import Partitioner, murmur2
 
 from stepwatch.config.kafka import KafkaOptions
@@ -22,6 +22,7 @@ from stepwatch.topics.contract import (
 )
 from stepwatch.topics.kafka.batch import Batch
 from stepwatch.topics.kafka.cluster import CONNECT_MS, Cluster
+from stepwatch.topics.kafka.producer import Producer, close_producer
 from stepwatch.topics.kafka.provision import MESSAGE_BYTES, find_topics
 from stepwatch.topics.kafka.routes import Route
 from stepwatch.wire.envelope import split
@@ -72,12 +73,12 @@ class KafkaPublisher:
         self._action = f"write to the topics {prefix}.*"
         self._names: dict[int, dict[Topic, str]] = {}
         self._lock = threading.Lock()
-        self._users: Counter[KafkaProducer] = Counter()
+        self._users: Counter[Producer] = Counter()
         self._failure: tuple[float, UnavailableError] | None = None
         self._closed = False
         self._batches: SimpleQueue[tuple[Batch, ExitStack] | None] = SimpleQueue()
         self._finisher = threading.Thread(target=self._finish, name="kafka-batches", daemon=True)
-        self._producer: KafkaProducer | None = self._connect()
+        self._producer: Producer | None = self._connect()
 
     def _find_topics(self, shard: int) -> dict[Topic, str]:
         """Once for each shard that a producer writes to, making those that are missing."""
@@ -87,11 +88,11 @@ class KafkaPublisher:
         self._names[shard] = names
         return names
 
-    def _connect(self) -> KafkaProducer:
+    def _connect(self) -> Producer:
         self._names = {}
         self._find_topics(0)
-        producer = self._cluster.connect(
-            KafkaProducer,
+        producer: Producer = self._cluster.connect(
+            Producer,
             acks="all",
             allow_auto_create_topics=False,
             batch_size=256 << 10,
@@ -120,8 +121,9 @@ class KafkaPublisher:
 
     def submit(self, requests: Sequence[Sequence[Envelope]], report: Report) -> None:
         """Does not wait for the brokers, so a partition that is away holds up only its own."""
-        with ExitStack() as loan:
+        with ExitStack() as loan, ExitStack() as sending:
             producer = loan.enter_context(self._borrow())
+            sending.enter_context(producer.gathering())
             with self._lock:
                 if self._finisher.ident is None:
                     self._finisher.start()
@@ -141,7 +143,7 @@ class KafkaPublisher:
                     self._follow(batch, index, sent, waiting)
             self._batches.put((batch, loan.pop_all()))
 
-    def _send(self, producer: KafkaProducer, shard: int, envelope: Envelope) -> _Sent:
+    def _send(self, producer: Producer, shard: int, envelope: Envelope) -> _Sent:
         name = (self._names.get(shard) or self._find_topics(shard))[envelope.topic]
         key = "\0".join((envelope.job, envelope.run, envelope.worker)).encode()
         try:
@@ -197,7 +199,7 @@ class KafkaPublisher:
             return explained
 
     @contextmanager
-    def _borrow(self) -> Iterator[KafkaProducer]:
+    def _borrow(self) -> Iterator[Producer]:
         """A producer that fails is lent no more, and its last user closes it."""
         asked_at = time.monotonic()
         with self._lock:
@@ -253,11 +255,3 @@ def _refuse_size(topic: str) -> BadInputError:
         f"a message is too large for the topic {topic}: "
         f"its max.message.bytes must be {MESSAGE_BYTES} or more"
     )
-
-
-def close_producer(producer: KafkaProducer) -> None:
-    try:
-        producer.close(timeout=1)
-    except errors.KafkaError:
-        # It could not flush, and would stay open.
-        producer._sender.force_close()
