@@ -1,6 +1,7 @@
 """The routes that shards call on each other. Each answers from its own store alone."""
 
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
@@ -41,7 +42,7 @@ def peer_routes(fleet: Fleet) -> APIRouter:
     class PeerRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handler = super().get_route_handler()
-            return lambda request: answer_as_shard(fleet, request, handler)
+            return partial(answer_as_shard, fleet, handler=handler)
 
     router = APIRouter(route_class=PeerRoute, include_in_schema=False)
     # Not the pages' threads: those of two shards could all be waiting for each other.
