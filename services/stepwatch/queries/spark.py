@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
@@ -22,6 +23,7 @@ from pyspark.sql.connect.client.retries import DefaultPolicy
 from pyspark.sql.connect.session import SparkSession
 from pyspark.sql.connect.window import Window
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import ArrayType, StructType
 
 from stepwatch.errors import BadInputError, StepwatchError, UnavailableError, UsageError
 
@@ -155,18 +157,29 @@ def _execute_bound(session: Any, sql: str, values: Mapping[str, Any]) -> Any:
     using = []
     for place, (name, value) in enumerate(values.items()):
         variable = _declare(session, f"stepwatch_parameter_{place}", value)
-        using.append(f"{variable} AS `{name.replace('`', '``')}`")
+        using.append(f"{variable} AS {_quote(name)}")
     text = _declare(session, "stepwatch_query", functions.lit(sql))
     return session.sql(f"EXECUTE IMMEDIATE {text} USING {', '.join(using)}")
 
 
 def _declare(session: Any, variable: str, value: Any) -> str:
-    row = session.range(1).select(value.alias("value"))
-    row.createTempView(variable)
-    [(kind,)] = row.selectExpr("typeof(value)").collect()
-    session.sql(f"DECLARE VARIABLE {variable} {kind}")
-    session.sql(f"SET VARIABLE {variable} = (SELECT value FROM {variable})")
+    [column] = session.range(0).select(value).schema
+    session.sql(f"DECLARE VARIABLE {variable} {_name_type(column.dataType)}")
+    session.sql(f"SET VARIABLE {variable} = :value", {"value": value})
     return variable
+
+
+def _name_type(kind: Any) -> str:
+    if isinstance(kind, ArrayType):
+        return f"ARRAY<{_name_type(kind.elementType)}>"
+    if isinstance(kind, StructType):
+        fields = (f"{_quote(field.name)}: {_name_type(field.dataType)}" for field in kind)
+        return f"STRUCT<{', '.join(fields)}>"
+    return str(kind.simpleString())
+
+
+def _quote(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def _bind(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,6 +203,9 @@ def _to_literal(value: Any) -> Any:
             return functions.lit(value.replace(tzinfo=UTC))
         case UUID():
             return functions.lit(str(value))
+        case int() if not -(2**63) <= value < 2**63:
+            # Such as an address in `ptr`, which is a decimal in the lake.
+            return functions.lit(Decimal(value))
     return functions.lit(value)
 
 
