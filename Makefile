@@ -68,7 +68,7 @@ check-generated: uv
 
 # All of them take hours. BENCH picks some. Each exits 1 on a miss, and the rest still run.
 BENCH ?= ingest queries cookbook gateway fleet runaway flood history archive dashboard alert_pass listener \
-	client large_trace large_table growth causes diagnosis_cost joining
+	client large_trace large_table growth causes diagnosis_cost joining shards lake
 bench: uv rivals
 	@status=0; for name in $(BENCH); do \
 		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \
@@ -78,9 +78,9 @@ bench: uv rivals
 gpu:
 	PYTHONPATH=services $(PYTHON) scripts/check_gpu.py
 
-# Needs Java 17 or later. EXPORT is the folder of an export of your own.
+# Needs Java 17 or later, and Maven. EXPORT is the folder of an export of your own.
 spark: uv
-	$(RUN) --group spark python scripts/check_spark.py $(EXPORT)
+	$(RUN) --group test --group spark python -m tests.spark $(ARGS) $(EXPORT)
 
 uv:
 	@test -x "$(UV)" || $(PYTHON) scripts/install_uv.py .tools
