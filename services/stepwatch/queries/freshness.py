@@ -51,12 +51,13 @@ class Freshness:
     def describe(self) -> str:
         parts = []
         if oldest := self.oldest:
-            age = format_seconds(max((self.now - oldest).total_seconds(), 0))
+            seconds = (self.now - oldest).total_seconds()
+            age = "just now" if seconds < 2 else f"{format_seconds(seconds)} ago"
             count = len(self.published) - len(self.unpublished)
             whose = f"{count} of {len(self.published)}" if self.unpublished else f"all {count}"
             rows = "rows" if len(self.published) == 1 else f"the rows of {whose} shards"
             moment = f"{oldest.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-            parts.append(f"The lake has {rows} up to {moment}, {age} ago.")
+            parts.append(f"The lake has {rows} up to {moment} ({age}).")
         if self.behind:
             parts.append(f"Far behind: {_name(self.behind)}.")
         if self.unpublished:

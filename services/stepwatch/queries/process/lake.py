@@ -37,7 +37,7 @@ _ONE_COPY = {
 
 class LakeViews:
     def __init__(self, setup: LakeSetup) -> None:
-        self._own_environment = dict(os.environ)
+        self._own_environment, self._location = dict(os.environ), setup.location
         self.db = connect(setup.capacity, setup.spill_folder)
         migrate(self.db, read_migrations())
         apply_comments(self.db)
@@ -48,8 +48,9 @@ class LakeViews:
 
     def update(self, setup: LakeSetup) -> None:
         """Before each query, since credentials are renewed."""
-        os.environ.clear()
-        os.environ.update(setup.environment | self._own_environment)
+        if (environment := setup.environment | self._own_environment) != dict(os.environ):
+            os.environ.clear()
+            os.environ.update(environment)
         self._location = setup.location
 
     @contextmanager
