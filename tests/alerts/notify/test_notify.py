@@ -310,6 +310,19 @@ def test_unusable_url_is_refused_without_being_shown(type, url, caplog, capfd):
     assert "SECRET" not in str(e.value) + caplog.text + str(capfd.readouterr())
 
 
+def test_alert_of_no_run_names_its_shard_so_that_another_shard_cannot_resolve_it(desk, hook):
+    desk.add(hook.url, "alertmanager")
+    desk.insert("internal.shard", shard=2, shards=3)
+    desk.seen(0)
+    desk.fire()
+    desk.fire(None, job="stepwatch", run="dead_letters", rule="dead_letters")
+    desk.passes(0, 10)
+    labels = [message[0]["labels"] for message in hook.messages if isinstance(message, list)]
+    assert {of["job"]: of.get("shard") for of in labels} == {"job": None, "stepwatch": "2"}
+    titles = [message["title"] for message in hook.messages if isinstance(message, dict)]
+    assert [title.endswith("(shard 2)") for title in titles] == [False, True]
+
+
 def test_message_links_to_its_run_or_else_to_the_alerts(desk, hook):
     with Mailbox() as mailbox:
         desk.add(mailbox.url, "apprise", jobs=["a*"])

@@ -2,12 +2,15 @@
 
 import re
 import time
+from contextlib import closing
 
+from stepwatch.web.api.status import Ingest
 from stepwatch.web.dashboard import fleet as fleet_page
 from stepwatch.web.dashboard import hosts as hosts_page
 from stepwatch.web.shards import fleet as asking
 from stepwatch.web.shards.snapshots import OwnSnapshot
 from stepwatch.web.shards.tables import unpack
+from tests.support.fleet_servers import Servers
 from tests.support.programs import wait_until
 
 PAGES = [
@@ -28,6 +31,20 @@ def test_pages_equal_those_of_one_store(fleet, single, monkeypatch):
         assert fleet.read(number % 3, path, status) == single.read(0, path, status), path
     assert "<b>odd" not in fleet.get(0, "/?q=odd").text
     assert "write KEY=VALUE" in fleet.read(0, "/?tag=team", 400)
+
+
+def test_fleet_without_runs_welcomes_unless_a_shard_is_missing(pipeline, tmp_path):
+    with closing(Servers([pipeline.store] * 2, tmp_path)) as fleet:
+        fleet.start(1, syncs=False)
+        fleet.start(0)
+        assert "Connect a job" in fleet.read(0, "/")
+        assert "No worker has reported" in fleet.read(0, "/hosts")
+        wait_until(lambda: fleet.has_snapshot(0, of=1))
+        fleet.stop(1)
+        for path in ("/", "/hosts", "/alerts", "/compare", "/silence?job=x&run=y"):
+            page = fleet.read(0, path)
+            assert "Shard 1 at" in page
+            assert "No run has reported" not in page
 
 
 def test_api_lists_every_shards_runs_and_alerts(fleet):
@@ -125,7 +142,7 @@ def test_wrong_address_is_named_and_is_given_nothing(make_fleet, single, stores)
 
 def test_shard_learns_that_there_are_more_than_it_lists_and_how_their_ingest_does(make_fleet):
     fleet = make_fleet()
-    fleet.ingests[1] = type(fleet.ingests[1])({}, 180, None)
+    fleet.ingests[1] = Ingest({}, 180, None)
     fleet.start(1, syncs=False)
     fleet.start(0, shards=2, shard_urls=fleet.urls[:2])
     assert "Shard 2 is not in this shard's shard_urls" in fleet.read(0, "/")

@@ -34,12 +34,15 @@ def as_alerts(message: Message, now: datetime) -> str:
         "run": message.run,
         "source": "stepwatch",
     }
+    content = json.loads(message.body)
+    if "shard" in content:
+        labels["shard"] = str(content["shard"])
     alert = {
         "annotations": {"summary": title, "description": text or title},
         # Alertmanager refuses an end before the start, which a clock set back would give.
         "startsAt": min(message.started_at, ends_at).isoformat(),
         "endsAt": ends_at.isoformat(),
-        "generatorURL": json.loads(message.body)["url"],
+        "generatorURL": content["url"],
     }
     told = [extra for topic, extra in _LABELS.items() if topic in message.topics]
     return json.dumps([{"labels": labels | extra, **alert} for extra in told])

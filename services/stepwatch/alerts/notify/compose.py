@@ -29,6 +29,7 @@ _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S.%f+00:00"
 
 _WAITING = "SELECT DISTINCT receiver, job, run, rule FROM internal.outbox WHERE state = 'queued'"
 _IS_RUN = "SELECT 1 FROM internal.workers WHERE job = ? AND run = ? LIMIT 1"
+_SHARD = "SELECT shard FROM internal.shard"
 _LAST_SERIAL = "SELECT coalesce(max(serial), 0) FROM internal.outbox"
 
 
@@ -60,6 +61,9 @@ def compose(
             content = describe(*group.key, item.kind, severity, group.seen_at, _alerts(db, item))
             is_run = db.execute(_IS_RUN, [group.job, group.run]).fetchall()
             content["url"] = link_to(public_url, (group.job, group.run) if is_run else None)
+            # An alert of no run, such as `dead_letters`, can fire under one name on several shards.
+            if not is_run and (place := db.execute(_SHARD).fetchone()):
+                content |= {"shard": place[0], "title": f"{content['title']} (shard {place[0]})"}
             contents[shared] = content
         # A refresh, or a message that a silence put off, takes over the row of the one before it.
         about = [] if item.kind == "firing" else item.news
