@@ -33,7 +33,7 @@ from tests.support.broker import Broker
 from tests.support.programs import wait_until
 from tests.support.site import Site
 
-SHARDS, WARM_UP_STEPS, IDLE_SECONDS = 4, 3, 10
+SHARDS, WARM_UP_STEPS, IDLE_SECONDS = 4, 3, 5
 
 
 def count_cpu(pid):
@@ -73,7 +73,7 @@ class Installation:
             began = time.monotonic()
             for second in range(steps):
                 await crowd.run_second(self._next_step + second, began + second)
-            await crowd.flush(60)
+            await crowd.flush(600)
         self._next_step += steps
         self.sent += crowd.steps
         return crowd.requests
@@ -128,8 +128,8 @@ def compare(fleets, steps, is_live=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=4_000, help="100 to a job")
-    parser.add_argument("--steps", type=int, default=20, help="of each worker, in a round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=30, help="of each worker, in a round")
+    parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     allow_many_files()
     warnings.filterwarnings("ignore", "This query sees only shard")
@@ -144,7 +144,7 @@ def main():
             fleet.pause()
             fleet.measure(WARM_UP_STEPS)
         ratio = statistics.median(compare(fleets, given.steps) for _ in range(given.rounds))
-        live = compare(fleets, given.steps, is_live=True)
+        live = compare(fleets, given.steps // 2 + 1, is_live=True)
         print(f"with the consumers running throughout, {SHARDS} shards over 1: {live:.2f}")
         for fleet in fleets:
             print(f"{fleet.shards} shard(s), an idle consumer: {fleet.check():.1%} of a core")
