@@ -5,8 +5,10 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 from fastapi.testclient import TestClient
+from typer.testing import CliRunner
 
 import stepwatch
+from stepwatch.cli.app import app
 from stepwatch.http.app import make_app
 from stepwatch.queries.guard import Limits
 from stepwatch.settings import load
@@ -32,8 +34,8 @@ def make_shard(folder):
 def test_routes_and_page(tmp_path, is_shard):
     with closing(Store((make_shard if is_shard else ensure_store)(tmp_path / "data"))) as store:
         pages = Pages(store, LIMITS, lambda: Ingest({}, 0, None))
-        app = make_app(load(), [query_routes(store, LIMITS), dashboard_routes(pages)], lambda: None)
-        web = TestClient(app, "http://localhost")
+        routes = [query_routes(store, LIMITS), dashboard_routes(pages)]
+        web = TestClient(make_app(load(), routes, lambda: None), "http://localhost")
         answer = web.post("/v1/query", json={"sql": NO_ROWS})
         stream = web.post("/v1/query/stream", json={"sql": NO_ROWS})
         page = web.get("/sql").text
@@ -47,15 +49,17 @@ def test_routes_and_page(tmp_path, is_shard):
         assert list(answer.json()) == ["columns", "rows", "truncated"]
 
 
-def test_commands_and_function_on_a_folder(site):
-    make_shard(site.data)
+def test_commands_and_function_on_a_folder(tmp_path):
+    data = make_shard(tmp_path / "data")
+
+    def run(*arguments):
+        return CliRunner().invoke(app, [*arguments, "--data", str(data)], catch_exceptions=False)
+
     for style in ("table", "json"):
-        done = site.run("sql", NO_ROWS, "--format", style)
+        done = run("sql", NO_ROWS, "--format", style)
         assert done.stderr == f"This query {SAID} stepwatch sql --lake.\n"
     assert done.stdout == "[]\n"
-    assert (
-        f"This export {SAID}" in site.run("export", site.folder / "out", "--table", "runs").stderr
-    )
+    assert f"This export {SAID}" in run("export", "out", "--table", "runs").stderr
     with pytest.warns(UserWarning, match=f"{SAID} .*lake=True") as warned:
-        stepwatch.query(NO_ROWS, data=site.data)
+        stepwatch.query(NO_ROWS, data=data)
     assert warned[0].filename == __file__

@@ -1,6 +1,7 @@
 """A query process's life: it answers its parent's queries, one at a time, and dies with it."""
 
 import os
+import shutil
 import sys
 import threading
 import time
@@ -17,6 +18,8 @@ _NICENESS = 12
 _CHECK_SECONDS = 0.2
 # The threads of deltalake and Arrow, several for each core, reserve stacks that they hardly use.
 _LAKE_RESERVED_MB = 256 + 32 * (os.cpu_count() or 1)
+# Temporary files outside any store, which nothing else would remove if the parent were killed.
+_own_folders: list[str] = []
 
 
 def main() -> None:
@@ -30,7 +33,7 @@ def main() -> None:
             _answer_from_lake(query, channel)
         else:
             _answer_from_store(query, channel)
-    os._exit(0)
+    _exit(0)
 
 
 def _answer_from_store(query: Query, channel: Channel) -> None:
@@ -56,6 +59,7 @@ def _answer_from_lake(query: Query, channel: Channel) -> None:
     while True:
         assert isinstance(query.setup, LakeSetup)
         if views is None:
+            _own_folders.append(query.setup.spill_folder)
             _give_way(query.setup.capacity.memory_mb + _LAKE_RESERVED_MB)
             views = LakeViews(query.setup)
         views.update(query.setup)
@@ -84,7 +88,13 @@ def _give_way(memory_mb: int) -> None:
 def _die_with_parent(parent: int) -> None:
     while os.getppid() == parent and psutil.pid_exists(parent):
         time.sleep(_CHECK_SECONDS)
-    os._exit(1)
+    _exit(1)
+
+
+def _exit(status: int) -> None:
+    for folder in _own_folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)
 
 
 if __name__ == "__main__":

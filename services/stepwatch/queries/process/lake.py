@@ -7,6 +7,7 @@ temporary view of the lake hides each table that the query names.
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from duckdb import DuckDBPyConnection
 
@@ -21,6 +22,8 @@ from stepwatch.store.lake.place import Place
 from stepwatch.store.migrate import migrate, read_migrations
 from stepwatch.store.selection import PUBLIC_COLUMNS
 
+# What deltalake and the Parquet reader take in each process, which DuckDB does not count.
+_READER_MB = 128
 # After the last, nothing can be set. With `common_subplan`, a query that reads a table twice would
 # first copy all its rows into memory.
 _LOCK_DOWN = """
@@ -38,7 +41,9 @@ _ONE_COPY = {
 class LakeViews:
     def __init__(self, setup: LakeSetup) -> None:
         self._own_environment, self._location = dict(os.environ), setup.location
-        self.db = connect(setup.capacity, setup.spill_folder)
+        capacity = setup.capacity
+        left_mb = max(capacity.memory_mb - _READER_MB * capacity.processes, capacity.memory_mb // 2)
+        self.db = connect(replace(capacity, memory_mb=left_mb), setup.spill_folder)
         migrate(self.db, read_migrations())
         apply_comments(self.db)
         self.db.execute(_LOCK_DOWN)
