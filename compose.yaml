@@ -172,7 +172,7 @@ services:
     command:
       - server
       - -dir=/data
-      # Only the S3 port asks for a key, so the others stay inside the container.
+      # The master, the volumes and the filer ask for no key, so they stay inside the container.
       - -ip=127.0.0.1
       - -ip.bind=127.0.0.1
       - -s3

@@ -13,7 +13,10 @@ configMapGenerator:
       - STEPWATCH_SHARDS=3
       - STEPWATCH_SHARD_URLS=http://stepwatch-consumer-{shard}.stepwatch-shards:6063
       - STEPWATCH_LAKE=s3://YOUR_BUCKET/stepwatch
+      # Without this the volumes fill up. The lake keeps what a shard deletes by age.
+      # - STEPWATCH_DELETE_STEPS_DAYS=14
 replicas:
+  # One for each 2,000 workers.
   - {name: stepwatch-gateway, count: 4}
 replacements:
   - source: {kind: ConfigMap, name: stepwatch-settings, fieldPath: data.STEPWATCH_SHARDS}
