@@ -98,6 +98,24 @@ tests:
             exp_annotations:
               summary: The rollups job is over 15 minutes late.
 
+  # The lake may be as far behind as the time between its passes, and five minutes more.
+  - interval: 1m
+    input_series:
+      - series: stepwatch_task_interval_seconds{job="stepwatch", instance="a", task="lake"}
+        values: 600x60
+      - series: stepwatch_task_interval_seconds{job="stepwatch", instance="a", task="rollups"}
+        values: 10x60
+      - series: stepwatch_lake_behind_seconds{job="stepwatch", instance="a"}
+        values: 0+60x60
+    alert_rule_test:
+      - {eval_time: 14m, alertname: StepwatchLakeBehind}
+      - eval_time: 20m
+        alertname: StepwatchLakeBehind
+        exp_alerts:
+          - exp_labels: {job: stepwatch, instance: a, severity: warning}
+            exp_annotations:
+              summary: The lake is over five minutes late. Run `stepwatch status` for the reason.
+
   # A job that has never succeeded is timed from the start.
   - interval: 1m
     input_series:

@@ -169,7 +169,8 @@ def test_every_metric_is_documented():
 
 def test_prometheus_and_status_see_a_real_consumer_and_gateway(site, tmp_path):
     services = consumer, gateway = [
-        site.start(name, wait=False) for name in ("consumer", "gateway")
+        site.start(name, wait=False, env={"STEPWATCH_LAKE": str(tmp_path / "lake")})
+        for name in ("consumer", "gateway")
     ]
     with closing(Prometheus(tmp_path, services)) as prometheus:
         wait_until(lambda: consumer.is_ready() and gateway.is_ready())

@@ -11,11 +11,10 @@ from stepwatch.store.archive.catalog import quote
 STORE, COMMIT = "lake_store", "lake_commit"
 """The columns that say which store published a row, and in which of its commits."""
 
-FILE_BYTES = 64 << 20
+FILE_BYTES = 256 << 20
 # DuckDB holds a row group in memory, for each of its threads.
 _FORMAT = f"""FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, WRITE_BLOOM_FILTER false,
-    ROW_GROUP_SIZE {{rows}}, FILE_SIZE_BYTES {FILE_BYTES}, RETURN_STATS"""
-_GROUP_ROWS = {"dead_letters": 2048, "source_files": 2048}
+    ROW_GROUP_SIZE 65536, ROW_GROUP_SIZE_BYTES '16MiB', FILE_SIZE_BYTES {FILE_BYTES}, RETURN_STATS"""
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class Change:
         return not (self.files or self.removed.num_rows or self.undone)
 
 
-def write_parquet(db: DuckDBPyConnection, name: str, rows: str, folder: Path) -> list[Path]:
+def write_parquet(db: DuckDBPyConnection, rows: str, folder: Path) -> list[Path]:
     """Stream a query's rows into a new folder. Returns the files that have rows."""
-    options = _FORMAT.format(rows=_GROUP_ROWS.get(name, 32_768))
-    written = db.execute(f"COPY ({rows}) TO {quote(folder)} ({options})").fetchall()
+    written = db.execute(f"COPY ({rows}) TO {quote(folder)} ({_FORMAT})").fetchall()
     return [Path(path) for path, count, *_ in written if count]

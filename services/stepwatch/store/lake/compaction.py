@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from stepwatch.store.lake.change import FILE_BYTES
 from stepwatch.store.lake.partition import File
 
-SIZES = (16 << 10, 512 << 10, 16 << 20)
+SIZES = (16 << 10, 512 << 10, 16 << 20, FILE_BYTES // 2)
 """The bounds between like sizes. A file that is larger than the last is left as it is."""
 # A change to a table without times has to look into every file, so that one has fewer.
 _MOST_FILES = {True: 32, False: 4}

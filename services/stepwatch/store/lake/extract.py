@@ -23,6 +23,12 @@ _MOST_STRETCHES = 8
 _PERIODS = """
     SELECT period, min(first_at), max(last_at), bool_or(job IS NULL), sum(row_count)
     FROM internal.lake_pending WHERE name = ? GROUP BY period ORDER BY period DESC NULLS FIRST"""
+# DuckDB takes 2,048 rows at once, whatever their size, and that could be all of its memory.
+_LETTERS = """
+    SELECT list(row ORDER BY row)
+    FROM (SELECT row, sum(size) OVER (ORDER BY row) AS total
+          FROM (SELECT rowid AS row, octet_length(bytes) + 4096 AS size FROM dead_letters WHERE {}))
+    GROUP BY total // (16 << 20)"""
 _UNDONE = """
     SELECT undo_first, undo_last FROM internal.lake_tables
     WHERE name = ? AND undo_first IS NOT NULL"""
@@ -65,21 +71,28 @@ def extract(
         marks += "period IS NULL"
         runs = f"(job, run) IN (SELECT (job, run) FROM internal.lake_pending WHERE {marks})"
         conditions = ["true" if period.is_whole else runs for period in taken]
-    rows = f"""SELECT *, {store_id}::BIGINT AS {STORE}, {number}::BIGINT AS {COMMIT}
-               FROM ({table.query}) AS new"""
+    rows = f"SELECT *, {store_id}::BIGINT AS {STORE}, {number}::BIGINT AS {COMMIT} FROM"
+    queries = [query for condition in conditions for query in _select_rows(db, table, condition)]
     files = [
         file
-        for place, condition in enumerate(conditions)
-        for file in write_parquet(db, table.name, f"{rows} WHERE {condition}", folder / str(place))
+        for place, query in enumerate(queries)
+        for file in write_parquet(db, f"{rows} ({query})", folder / str(place))
     ]
     removed = db.sql(f"FROM internal.lake_pending WHERE {marks} AND removes").to_arrow_table()
-    schema = db.sql(f"{rows} LIMIT 0").to_arrow_table().schema
+    schema = db.sql(f"{rows} ({table.query}) LIMIT 0").to_arrow_table().schema
     # Undone last, when the rows that the store still has are in later commits.
     change = Change(
         *(table.name, number, schema, table.time, key, is_timed, files, removed),
         undone=None if periods else undone,
     )
     return Extract(change, marks, len(taken) == len(periods) and change.undone == undone)
+
+
+def _select_rows(db: DuckDBPyConnection, table: Table, condition: str) -> list[str]:
+    if table.name != "dead_letters":
+        return [f"FROM ({table.query}) AS new WHERE {condition}"]
+    pieces = db.execute(_LETTERS.format(condition)).fetchall()
+    return [f"{table.query} AND rowid IN ({', '.join(map(str, ids))})" for (ids,) in pieces]
 
 
 def _take_some(periods: Sequence[_Period], weight: int) -> Sequence[_Period]:

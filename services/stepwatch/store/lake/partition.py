@@ -26,7 +26,7 @@ from stepwatch.store.lake.place import SHARD, Place
 _PROPERTIES = {
     "delta.checkpointInterval": "10",
     "delta.deletedFileRetentionDuration": "interval 6 hours",
-    "delta.logRetentionDuration": "interval 6 hours",
+    "delta.logRetentionDuration": "interval 1 hours",
     "delta.enableExpiredLogCleanup": "false",
 }
 _ATTEMPTS = 30

@@ -43,9 +43,14 @@ class LakeProcess:
                         return value
             problem = f"the lake at {self._url} gave no answer for {self._silent_seconds:g} s"
         except (EOFError, OSError) as error:
-            problem = f"the process that writes to the lake has ended: {error or 'it was killed'}"
+            problem = f"the process that writes to the lake has ended: {error!r}"
         self._kill()
         raise UnavailableError(problem)
+
+    def forget_if_dead(self) -> None:
+        """Between passes. It may have died long ago, while idle, and no pass need fail for that."""
+        if (child := self._child) and child[0].poll() is not None:
+            self._kill()
 
     def close(self) -> None:
         self._is_closed = True
@@ -80,7 +85,7 @@ def _start(descriptor: int, arguments: list[str]) -> "subprocess.Popen[bytes]":
         stdout=subprocess.DEVNULL,
         pass_fds=[descriptor],
         # deltalake's own log could show what a server answered.
-        env=os.environ | environment | {"RUST_LOG": "off"},
+        env=os.environ | environment | {"RUST_LOG": "off", "RUST_BACKTRACE": "0"},
         # Out of reach of Ctrl-C.
         process_group=0,
     )

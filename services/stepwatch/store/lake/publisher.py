@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # A long copy stops this often, to take up what has arrived meanwhile.
 _ROUND_SECONDS = 45
+# No merge of files is begun later than this after a round, so that the next is not held up.
+_COMPACT_SECONDS = 15
 _UPKEEP_SECONDS = 3600
 
 _OWN_STATUS = "SELECT published_at, store_id::VARCHAR, restored_at FROM internal.lake"
@@ -76,12 +78,14 @@ class LakePublisher:
         Raises `StepwatchError`, and the next call goes on from there.
         """
         with self._lock:
+            self._lake.forget_if_dead()
             is_due = time.monotonic() > self._upkeep_at + _UPKEEP_SECONDS
             if is_due:
                 # So that a table that someone removed is noticed, even if it gets no new rows.
                 self._checked.clear()
             while not self._run_round():
-                pass
+                self._compact()
+            self._compact()
             if is_due:
                 self._upkeep_at = time.monotonic()
                 for table in self._tables[self._shard :: self._shards]:
@@ -133,6 +137,12 @@ class LakePublisher:
             db.execute("UPDATE internal.lake SET is_whole = true, published_at = ?", [began])
         self.published_at = began
         return True
+
+    def _compact(self) -> None:
+        deadline = time.monotonic() + _COMPACT_SECONDS
+        with staging(self._store.folder) as folder:
+            while self._lake.call("compact", folder) and time.monotonic() < deadline:
+                pass
 
     def _read_status(self, db: DuckDBPyConnection) -> ShardStatus:
         [row] = db.execute(_OWN_STATUS).fetchall()
@@ -191,7 +201,6 @@ class LakePublisher:
             number: int = self._lake.call("apply", part.change, folder)
             with self._store.transaction() as db:
                 self._clear(db, part, number)
-            self._lake.call("compact", table.time, folder)
         return part.is_last
 
     def _clear(self, db: DuckDBPyConnection, part: Extract, number: int | None) -> None:

@@ -38,7 +38,7 @@ class Table:
     name: str
     columns: dict[str, str]
     query: str
-    """Its rows, in the lake's types."""
+    """Its rows, in the lake's types. It ends with a WHERE clause."""
     sources: tuple[str, ...]
     """Empty for a table that is compared."""
     owner: tuple[str, ...]

@@ -25,16 +25,18 @@ _COMMIT_FILES = 50
 
 
 class Writer:
-    """`apply` and `compact` work on the table that `open_table` opened last, in that order."""
+    """`apply` works on the table that `open_table` opened last."""
 
     def __init__(self, place: Place, shard: int, store_id: int, report: Callable[[], None]) -> None:
         """It calls `report` whenever it has got further."""
         self._place, self._shard, self._store_id, self._report = place, shard, store_id, report
         self._partition: Partition
-        self._settled: list[File] = []
+        # Tables with files to merge: the time column, and the files of the last change. Those are
+        # left out, since the next change is likely to replace some of their rows.
+        self._untidy: dict[str, tuple[str | None, set[str]]] = {}
         self._db = duckdb.connect(config={"threads": 1, "memory_limit": f"{_MEMORY_MB}MiB"})
         self._db.execute("SET TimeZone = 'UTC'; SET enable_external_file_cache = false")
-        self._db.execute("SET temp_directory = ''")
+        self._has_room = False
 
     def read_status(self) -> ShardStatus | None:
         return self._place.read_status(self._shard)
@@ -62,17 +64,21 @@ class Writer:
     def apply(self, change: Change, folder: Path) -> int:
         """Returns the number of the last commit, which stays as it was if no row changed."""
         partition, number = self._partition, self._partition.read_number()
+        if not self._has_room:
+            # DuckDB takes one such folder for life. Beside `folder`, the store clears it too.
+            self._db.execute("SET temp_directory = ?", [str(folder.with_name(uuid.uuid4().hex))])
+            self._has_room = True
         if change.files:
             partition.fit(change.schema)
         self._db.register("removed", change.removed)
         spans = _list_spans(change)
         added: list[AddAction] = []
         removed: list[File] = []
-        self._settled = []
+        settled = []
         for file in partition.list_files(change.time):
             doomed = _overlaps(file.span, spans) and self._find_doomed(change, file, spans)
             if not doomed:
-                self._settled.append(file)
+                settled.append(file)
                 continue
             if len(removed) == _COMMIT_FILES:
                 partition.commit(added, removed, change.number)
@@ -83,12 +89,25 @@ class Writer:
         if not added and not removed:
             return number
         partition.commit(added, removed, change.number)
+        if any(choose_files(settled, is_timed=change.time is not None)):
+            self._untidy[change.name] = change.time, {action.path for action in added}
         return change.number
 
-    def compact(self, time: str | None, folder: Path) -> None:
-        """The files of the last change are left out, since the next is likely to replace rows."""
-        for files in choose_files(self._settled, is_timed=time is not None):
-            self._partition.commit(self._rewrite(files, "true", time, folder, False), files, None)
+    def compact(self, folder: Path) -> bool:
+        """Makes one merge that a change has found due. Returns whether more may be."""
+        if self._untidy:
+            name = next(iter(self._untidy))
+            time, fresh = self._untidy.pop(name)
+            self.open_table(name)
+            settled = [file for file in self._partition.list_files(time) if file.path not in fresh]
+            files, *others = [*choose_files(settled, is_timed=time is not None)] or [[]]
+            if files:
+                self._partition.commit(
+                    self._rewrite(files, "true", time, folder, False), files, None
+                )
+            if others:
+                self._untidy[name] = time, fresh
+        return bool(self._untidy)
 
     def clean(self, name: str) -> None:
         """Remove old commits, and old files that were replaced or never committed, of any shard."""
@@ -141,7 +160,7 @@ class Writer:
         work.mkdir()
         paths = [str(self._fetch(f"{name}/{file.path}", work)) for file in files]
         rows = f"FROM {scan(Path(), paths)} AS old WHERE {kept}"
-        added = self._upload(write_parquet(self._db, name, rows, work / "new"), time, is_new)
+        added = self._upload(write_parquet(self._db, rows, work / "new"), time, is_new)
         shutil.rmtree(work)
         return added
 
