@@ -21,6 +21,7 @@ from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import uvloop
 
@@ -112,7 +113,9 @@ class Installation:
 
 
 def has_settled(consumer):
-    return consumer.post("/v1/wait", json={"run_jobs": True, "timeout_seconds": 50}).json()["done"]
+    body = {"run_jobs": True, "timeout_seconds": 50}
+    answer = httpx.post(f"{consumer.url}/v1/wait", json=body, timeout=600, trust_env=False)
+    return answer.json()["done"]
 
 
 def compare(fleets, steps, is_live=False):
