@@ -15,9 +15,9 @@ from tests.support.pipeline import make_step, seal_steps
 from tests.support.programs import wait_until
 
 
-def send_step(site):
+def send_step(site, **fields):
     with closing(site.transport.publisher()) as publisher:
-        publisher.publish([seal_steps(Sealer(), [make_step(duration_nanos=1)])])
+        publisher.publish([seal_steps(Sealer(), [make_step(duration_nanos=1, **fields)])])
 
 
 def hang(lake):
@@ -67,6 +67,16 @@ def test_outage_shows_and_stops_nothing_and_drain_catches_up(site, tmp_path):
     send_step(site)
     site.run("consumer", "--drain")
     assert read_lake(lake, "steps").total() == steps + 1
+
+
+def test_run_that_only_the_lake_still_has_can_be_deleted(site, tmp_path):
+    site.env |= {"STEPWATCH_LAKE": str(tmp_path / "lake"), "STEPWATCH_DELETE_STEPS_DAYS": "1"}
+    send_step(site, started_at_micros=1_600_000_000_000_000)
+    site.run("consumer", "--drain")
+    assert read_lake(tmp_path / "lake", "steps").total() == 1
+    site.run("delete", "run", "--job", "job")
+    site.run("consumer", "--drain")
+    assert not read_lake(tmp_path / "lake", "steps")
 
 
 @pytest.mark.processes

@@ -278,7 +278,10 @@ def failing_after(method):
 
 
 def test_commit_whose_answer_is_lost_repeats_nothing(pipeline, lake, publisher):
-    publisher.publish()
+    # A failure to clean up does not pass unseen either.
+    for _ in range(2):
+        with failing_after("clean"), pytest.raises(UnavailableError, match="lost"):
+            publisher.publish()
     send_run(pipeline, "run")
     with failing_after("apply"), pytest.raises(UnavailableError, match="lost"):
         publisher.publish()

@@ -13,8 +13,9 @@ STORE, COMMIT = "lake_store", "lake_commit"
 
 FILE_BYTES = 256 << 20
 # DuckDB holds a row group in memory, for each of its threads.
-_FORMAT = f"""FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, WRITE_BLOOM_FILTER false,
-    ROW_GROUP_SIZE 65536, ROW_GROUP_SIZE_BYTES '16MiB', FILE_SIZE_BYTES {FILE_BYTES}, RETURN_STATS"""
+_FORMAT = f"""
+    FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, WRITE_BLOOM_FILTER false, RETURN_STATS,
+    ROW_GROUP_SIZE 65536, ROW_GROUP_SIZE_BYTES '16MiB', FILE_SIZE_BYTES {FILE_BYTES}"""
 
 
 @dataclass(frozen=True)

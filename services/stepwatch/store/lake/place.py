@@ -11,6 +11,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -116,7 +117,8 @@ class Place:
         else:
             paths = [file.path for file in self._objects.get_file_info_selector("status", True)]
         shards = sorted(int(found[1]) for path in paths if (found := _STATUS.fullmatch(path)))
-        return [status for shard in shards if (status := self.read_status(shard))]
+        with ThreadPoolExecutor(16) as pool:
+            return [status for status in pool.map(self.read_status, shards) if status]
 
     def read_status(self, shard: int) -> ShardStatus | None:
         try:

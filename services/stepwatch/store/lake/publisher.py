@@ -70,6 +70,7 @@ class LakePublisher:
         self._known: set[str] = set()
         self._checked: set[str] = set()
         self._upkeep_at = float("-inf")
+        self._uncleaned: deque[Table] = deque()
         self._refusal: str | None = None
 
     def publish(self) -> None:
@@ -79,17 +80,19 @@ class LakePublisher:
         """
         with self._lock:
             self._lake.forget_if_dead()
-            is_due = time.monotonic() > self._upkeep_at + _UPKEEP_SECONDS
-            if is_due:
+            if time.monotonic() > self._upkeep_at + _UPKEEP_SECONDS:
+                self._upkeep_at = time.monotonic()
+                self._uncleaned = deque(self._tables[self._shard :: self._shards])
                 # So that a table that someone removed is noticed, even if it gets no new rows.
                 self._checked.clear()
             while not self._run_round():
                 self._compact()
             self._compact()
-            if is_due:
-                self._upkeep_at = time.monotonic()
-                for table in self._tables[self._shard :: self._shards]:
-                    self._lake.call("clean", table.name)
+            while self._uncleaned:
+                # One that fails is tried again at every pass, after the others.
+                self._uncleaned.rotate(-1)
+                self._lake.call("clean", self._uncleaned[-1].name)
+                self._uncleaned.pop()
 
     def delete_history(self, job: str, run: str) -> bool:
         """Whether the lake has this run of this shard. If so, the next pass removes it."""
