@@ -35,8 +35,8 @@ def measure(folder, pattern):
 def measure_kafka(folder):
     """One replica's log, with the client's heartbeats, and without what it sends only at first."""
     broker = Broker(folder)
-    broker.start()
     try:
+        broker.start()
         site = Site(folder, broker.address)
         site.transport.publisher().close()
         job = site.job("""
