@@ -68,7 +68,7 @@ check-generated: uv
 
 # All of them take hours. BENCH picks some. Each exits 1 on a miss, and the rest still run.
 BENCH ?= ingest queries cookbook gateway fleet runaway flood history archive dashboard alert_pass listener \
-	client large_trace large_table growth causes diagnosis_cost joining shards lake
+	client large_trace large_table growth causes diagnosis_cost joining shards lake sizing
 bench: uv rivals
 	@status=0; for name in $(BENCH); do \
 		echo "== $$name"; $(RUN) --group test --group bench python -m benchmarks.$$name $(ARGS) || status=1; \

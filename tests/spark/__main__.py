@@ -20,6 +20,7 @@ from stepwatch.web.cookbook import read_cookbook, read_spark_queries
 from tests.spark.answers import find_difference, find_weakness, list_rows
 from tests.spark.cluster import open_cluster
 from tests.spark.exports import check_export
+from tests.spark.sessions import check_sessions
 from tests.spark.workload import fill_lake
 from tests.support.s3 import S3Server
 
@@ -53,8 +54,10 @@ def compare(expected, spark_sql, address):
 
 
 def check_tables(address):
-    for name in list_tables():
+    for name, schema in list_tables().items():
         expected, found = (ask(f"SELECT * FROM {name}", spark) for spark in (None, address))
+        # Spark has no unsigned integers.
+        expected = expected.cast(schema)
         ours, theirs = (Counter(map(repr, list_rows(table))) for table in (expected, found))
         difference = find_difference(expected.slice(0, 0), found.slice(0, 0))
         if ours != theirs:
@@ -69,6 +72,7 @@ def check_cluster(cluster, shard_jobs, export):
     yield from check_cookbook(cluster.address, shard_jobs)
     for worker, tasks in cluster.count_tasks().items():
         yield f"{worker} ran {tasks} tasks for the cookbook", None if tasks else "it was idle"
+    yield from check_sessions(cluster.address)
     yield from check_tables(cluster.address)
     yield from check_export(export, cluster.address)
 

@@ -22,6 +22,8 @@ SETTINGS = {
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.connect.grpc.binding.address": "127.0.0.1",
     "spark.driver.host": "127.0.0.1",
+    # Answers are in UTC whatever the cluster's zone is.
+    "spark.sql.session.timeZone": "Asia/Kolkata",
     "spark.ui.enabled": "false",
     "spark.master.rest.enabled": "false",
     "spark.executor.memory": "768m",

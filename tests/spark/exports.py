@@ -1,7 +1,7 @@
 """Spark reads every column of an export, and answers a question from it as DuckDB does."""
 
 import json
-from contextlib import closing
+from contextlib import ExitStack
 
 import duckdb
 from pyspark.sql import SparkSession
@@ -16,7 +16,10 @@ QUESTION = "op_time"
 def check_export(export, address):
     """Yields each check's name, and what is wrong or None."""
     tables = json.loads((export / MANIFEST).read_text())["tables"]
-    with SparkSession.builder.remote(address).create() as spark, closing(duckdb.connect()) as db:
+    with ExitStack() as stack:
+        spark = SparkSession.builder.remote(address).create()
+        stack.callback(spark.stop)
+        db = stack.enter_context(duckdb.connect())
         miscounts = []
         for table, entry in tables.items():
             frame = spark.read.parquet(str(export / table))

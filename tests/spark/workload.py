@@ -65,6 +65,9 @@ def _add_runs(pipelines, folder):
         refresh_rollups(pipeline.store)
         pipeline.evaluate(END + timedelta(seconds=5))
         assert not pipeline.rows("FROM dead_letters")
+    # The only column of bytes is a dead letter's.
+    pipelines[0].put_raw(b"\xff\x00 no envelope")
+    pipelines[0].drain()
 
 
 def _make_noisy_job(job, noise):
