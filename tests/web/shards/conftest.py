@@ -99,9 +99,17 @@ def fleet(make_fleet):
     return fleet
 
 
-@pytest.fixture
-def single(stores, tmp_path):
-    (tmp_path / "single").mkdir()
-    with closing(Servers(stores[3:], tmp_path / "single", shard_urls=())) as single:
+@pytest.fixture(scope="package")
+def healthy(stores, tmp_path_factory):
+    """For tests that stop no shard. It does not sync unasked, which would disturb the others."""
+    with closing(Servers(stores[:3], tmp_path_factory.mktemp("healthy"))) as healthy:
+        for number in range(3):
+            healthy.start(number, syncs=False)
+        yield healthy
+
+
+@pytest.fixture(scope="package")
+def single(stores, tmp_path_factory):
+    with closing(Servers(stores[3:], tmp_path_factory.mktemp("single"), shard_urls=())) as single:
         single.start(0)
         yield single

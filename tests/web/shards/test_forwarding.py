@@ -12,25 +12,25 @@ from stepwatch.web.shards.peers import SHARD_HEADER
 ODD = urlencode({"job": "<b>odd</b> & ü", "run": "a/b?c"})
 
 
-def test_page_chart_and_download_come_from_the_runs_shard(fleet, single):
+def test_page_chart_and_download_come_from_the_runs_shard(healthy, single):
     for path in (f"/run?{ODD}", "/run?job=sweep&run=4", "/run?job=sweep&run=44"):
-        assert fleet.read(0, path) == single.read(0, path), path
+        assert healthy.read(0, path) == single.read(0, path), path
     chart = "/chart?job=bert&run=a&measure=memory&allocator=pool"
-    assert fleet.get(2, chart).json() == single.get(0, chart).json()
+    assert healthy.get(2, chart).json() == single.get(0, chart).json()
     trace = "/trace?job=vit&run=a&worker=0&step_id=777"
-    ours, theirs = fleet.get(1, trace), single.get(0, trace)
+    ours, theirs = healthy.get(1, trace), single.get(0, trace)
     assert ours.json() == theirs.json()
     assert ours.headers["content-disposition"] == theirs.headers["content-disposition"]
-    moved = fleet.get(0, "/run?job=vit&run=a&axis=step&zoom_axis=time&low=1&high=2", 303)
+    moved = healthy.get(0, "/run?job=vit&run=a&axis=step&zoom_axis=time&low=1&high=2", 303)
     assert moved.headers["location"].startswith("./run?job=vit")
-    assert "default-src 'self'" in fleet.get(0, f"/run?{ODD}").headers["content-security-policy"]
+    assert "default-src 'self'" in healthy.get(0, f"/run?{ODD}").headers["content-security-policy"]
 
 
-def test_request_from_a_shard_is_never_passed_on(fleet):
+def test_request_from_a_shard_is_never_passed_on(healthy):
     from_shard = {"headers": {SHARD_HEADER: "shard 0 of stepwatch"}}
-    assert "Nothing has arrived" in fleet.read(0, "/run?job=vit&run=a", **from_shard)
-    fleet.get(1, "/run?job=vit&run=a", 421, **from_shard)
-    fleet.post(0, "/v1/shard/query?shard=1", 400, json={"sql": "SELECT 1"}, **from_shard)
+    assert "Nothing has arrived" in healthy.read(0, "/run?job=vit&run=a", **from_shard)
+    healthy.get(1, "/run?job=vit&run=a", 421, **from_shard)
+    healthy.post(0, "/v1/shard/query?shard=1", 400, json={"sql": "SELECT 1"}, **from_shard)
 
 
 def test_run_on_a_shard_that_is_down_says_so(fleet):
@@ -41,13 +41,13 @@ def test_run_on_a_shard_that_is_down_says_so(fleet):
     assert "last seen as finished, but its shard 2" in fleet.read(0, "/compare?b_job=gpt", 503)
 
 
-def test_runs_on_two_shards_are_compared_as_in_one_store(fleet, single):
+def test_runs_on_two_shards_are_compared_as_in_one_store(healthy, single):
     def read_tables(servers):
         return re.findall(r"<table.*?</table>", servers.get(0, path).text, re.DOTALL)
 
     path = "/compare?b_job=sweep&b_run=5"
-    assert read_tables(fleet) == read_tables(single) != []
-    assert "The runs are on different shards" in fleet.read(0, path)
+    assert read_tables(healthy) == read_tables(single) != []
+    assert "The runs are on different shards" in healthy.read(0, path)
 
 
 def test_commands_reach_all_shards_and_name_one_that_is_down(fleet, single):

@@ -22,15 +22,15 @@ PAGES = [
 ]
 
 
-def test_pages_equal_those_of_one_store(fleet, single, monkeypatch):
+def test_pages_equal_those_of_one_store(healthy, single, monkeypatch):
     monkeypatch.setattr(fleet_page, "PAGE_RUNS", 4)
     monkeypatch.setattr(hosts_page, "PAGE_HOSTS", 3)
     assert "5 to 8 of 21" in single.read(0, "/?page=2")
     for number, path in enumerate(PAGES):
         status = 400 if path.endswith(("a_run=a", "swep")) else 200
-        assert fleet.read(number % 3, path, status) == single.read(0, path, status), path
-    assert "<b>odd" not in fleet.get(0, "/?q=odd").text
-    assert "write KEY=VALUE" in fleet.read(0, "/?tag=team", 400)
+        assert healthy.read(number % 3, path, status) == single.read(0, path, status), path
+    assert "<b>odd" not in healthy.get(0, "/?q=odd").text
+    assert "write KEY=VALUE" in healthy.read(0, "/?tag=team", 400)
 
 
 def test_fleet_without_runs_welcomes_unless_a_shard_is_missing(pipeline, tmp_path):
@@ -47,17 +47,17 @@ def test_fleet_without_runs_welcomes_unless_a_shard_is_missing(pipeline, tmp_pat
             assert "No run has reported" not in page
 
 
-def test_api_lists_every_shards_runs_and_alerts(fleet):
-    found = fleet.get(1, "/v1/runs?job=sweep&limit=4").json()
+def test_api_lists_every_shards_runs_and_alerts(healthy):
+    found = healthy.get(1, "/v1/runs?job=sweep&limit=4").json()
     assert [(r["run"], r["shard"], r["stale_since"]) for r in found["runs"]] == [
         (str(number), number % 3, None) for number in (8, 7, 6, 5)
     ]
     assert (found["matches"], found["missing"]) == (9, [])
-    found = fleet.get(2, "/v1/alerts?limit=8").json()
+    found = healthy.get(2, "/v1/alerts?limit=8").json()
     assert [alert["state"] for alert in found["alerts"]] == ["firing"] * 7 + ["pending"]
     assert found["truncated"]
-    assert fleet.get(0, "/v1/run?name=sweep/7").json()["run"]["shard"] == 1
-    assert "could mean" in fleet.get(0, "/v1/run?name=a", 400).text
+    assert healthy.get(0, "/v1/run?name=sweep/7").json()["run"]["shard"] == 1
+    assert "could mean" in healthy.get(0, "/v1/run?name=a", 400).text
 
 
 def test_shard_that_is_down_is_named_and_shown_as_last_seen_even_after_a_restart(fleet):

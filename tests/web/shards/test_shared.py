@@ -20,35 +20,35 @@ def read_silences(store, condition="ends_at > now()"):
         return db.sql(f"FROM silences WHERE {condition} ORDER BY id").to_arrow_table().to_pylist()
 
 
-def test_silence_sent_to_all_at_once_is_one_silence_on_each(fleet, stores):
+def test_silence_sent_to_all_at_once_is_one_silence_on_each(healthy, stores):
     form = {"job": "sweep", "length": "2h"}
-    assert "It covers 2 open alerts in 2 runs" in fleet.read(0, "/silence", params=form)
+    assert "It covers 2 open alerts in 2 runs" in healthy.read(0, "/silence", params=form)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda shard: fleet.post(shard, "/silence", 303, data=form), (0, 1, 2, 0)))
+        list(pool.map(lambda shard: healthy.post(shard, "/silence", 303, data=form), (0, 1, 2, 0)))
     [[saved], *others] = map(read_silences, stores[:3])
     assert others == [[saved], [saved]]
-    assert "ours, silenced" in fleet.read(2, "/")
+    assert "ours, silenced" in healthy.read(2, "/")
 
     for shard in (1, 2):
-        fleet.post(shard, "/end-silence", 303, data={"id": saved["id"]})
+        healthy.post(shard, "/end-silence", 303, data={"id": saved["id"]})
     assert [read_silences(store) for store in stores[:3]] == [[], [], []]
-    fleet.post(2, "/silence", 303, data=form)
+    healthy.post(2, "/silence", 303, data=form)
     assert [len(read_silences(store, "true")) for store in stores[:3]] == [2, 2, 2]
 
 
-def test_api_knows_every_shards_rules_and_a_later_change_wins(fleet, stores):
+def test_api_knows_every_shards_rules_and_a_later_change_wins(healthy, stores):
     body = {"job": "sweep", "rule": "Ours", "ends_at": "2090-01-01T00:00:00Z"}
-    saved = fleet.post(0, "/v1/silences", json=body).json()
+    saved = healthy.post(0, "/v1/silences", json=body).json()
     assert saved["rule"] == "ours"
     # As from a machine whose clock is behind.
-    fleet.post(
+    healthy.post(
         2, "/v1/silences", json=saved | {"created_at": "2001-01-01T00:00:00Z", "ends_at": FAR}
     )
-    [listed] = fleet.get(1, "/v1/silences").json()["silences"]
+    [listed] = healthy.get(1, "/v1/silences").json()["silences"]
     assert (listed["id"], listed["ends_at"][:4], listed["open_alerts"]) == (saved["id"], "2100", 1)
-    assert "No known rule" in fleet.post(0, "/v1/silences", 400, json=body | {"rule": "x"}).text
+    assert "No known rule" in healthy.post(0, "/v1/silences", 400, json=body | {"rule": "x"}).text
     # Python could not read this back, and no shard could then sync.
-    fleet.post(0, "/v1/silences", 422, json=body | {"ends_at": "9999-12-31T23:59:59-05:00"})
+    healthy.post(0, "/v1/silences", 422, json=body | {"ends_at": "9999-12-31T23:59:59-05:00"})
 
 
 def test_shard_that_was_down_has_the_changes_as_soon_as_it_has_started(fleet, stores):
