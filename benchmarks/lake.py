@@ -52,8 +52,8 @@ RETENTIONS = ("delta.deletedFileRetentionDuration", "delta.logRetentionDuration"
 # Its first second is the last of the minute before, so every commit also replaces rows.
 STEPS = """
     SELECT 'job' AS job, 'run' AS run, (n % 10)::VARCHAR AS worker, random() AS duration_ms,
-           to_timestamp(1800000000 + {minute} * 60 + n // 10) AS started_at
-    FROM range(-10, 600) AS steps (n)"""
+           to_timestamp(1800000000 + {minute} * 60 - 1 + n // 10) AS started_at
+    FROM range(610) AS steps (n)"""
 
 
 def generate(brokers, prefixes, workers, trace_every, traces, stop):
@@ -203,18 +203,21 @@ class Minutes:
 
 
 def measure_commits(folder, commits):
-    old, began = Minutes(folder / "old"), time.monotonic()
+    old, moments, counts = Minutes(folder / "old"), [], []
     for _ in range(EARLY_COMMITS):
+        moments.append(time.monotonic())
         old.commit()
-    hour_seconds = (time.monotonic() - began) / EARLY_COMMITS * COMMITS_AN_HOUR
     shutil.copytree(folder / "old", folder / "young")
-    young, table = Minutes(folder / "young", EARLY_COMMITS), DeltaTable(old.table)
-    hours = {name: int(table.metadata().configuration[name].split()[1]) for name in RETENTIONS}
-    table.alter.set_table_properties(
-        {name: f"interval {round(n * hour_seconds)} seconds" for name, n in hours.items()}
-    )
-    counts = []
+    young = Minutes(folder / "young", EARLY_COMMITS)
+    properties = DeltaTable(old.table).metadata().configuration
+    kept = {name: int(properties[name].split()[1]) * COMMITS_AN_HOUR for name in RETENTIONS}
     while old.done < commits:
+        moments.append(time.monotonic())
+        if (old.done + 1) % COMMITS_AN_HOUR == 0:
+            ages = {name: moments[-1] - moments[-n:][0] for name, n in kept.items()}
+            DeltaTable(old.table).alter.set_table_properties(
+                {name: f"interval {int(age) + 1} seconds" for name, age in ages.items()}
+            )
         old.commit()
         if old.done % (commits // 4) == 0:
             counts.append(f"{old.count_files():,} after {old.done:,}")
