@@ -2,15 +2,17 @@ import io
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 
 import pytest
 
+from stepwatch.consumer.dead_letters import store_dead_letters
 from stepwatch.errors import BadInputError
 from stepwatch.store.archive.retention import Ages, Retention
 from stepwatch.store.backup import restore, stream_backup
 from stepwatch.store.database import FILE_NAME, Store
+from stepwatch.topics.contract import Message, Partition, Position
 from stepwatch.wire.envelope import Sealer
 from tests.support.history import fill_history
 from tests.support.pipeline import Pipeline, make_step, seal_steps
@@ -38,6 +40,28 @@ def test_restored_store_reads_the_same_though_its_files_were_deleted_meanwhile(p
     assert pipeline.value("SELECT count(*) FROM node_stats") == 0
     with restored(tmp_path, first + b"".join(chunks)) as store:
         assert (read_everything(store), answer_cookbook(store)) == before
+
+
+def test_transactions_that_list_the_tables_neither_stop_a_backup_nor_see_its_copy(pipeline):
+    tables = "SELECT count(DISTINCT database_name) FROM duckdb_tables()"
+    with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+        backup = pool.submit(lambda: b"".join(stream_backup(pipeline.store)))
+        while not backup.done():
+            db = stack.enter_context(pipeline.store.transaction())
+            assert db.execute(tables).fetchall() == [(1,)]
+        assert backup.result()
+
+
+def test_dead_letters_after_a_restore_stay_apart_from_the_earlier_ones(pipeline, tmp_path):
+    def refuse(store, content):
+        message = Message(Position(Partition("topic", 0), 0), content)
+        with store.transaction() as db:
+            store_dead_letters(db, [(message, "bad")], LATER)
+            return db.execute("SELECT bytes FROM dead_letters").fetchall()
+
+    refuse(pipeline.store, b"old")
+    with restored(tmp_path, b"".join(stream_backup(pipeline.store))) as store:
+        assert refuse(store, b"new") == [(b"old",), (b"new",)]
 
 
 def test_backup_during_ingest_resumes_from_its_offsets(any_site, tmp_path):

@@ -57,7 +57,8 @@ def _take_snapshot(store: Store, copy: Path) -> dict[str, Path]:
     alias = f"backup_{uuid.uuid4().hex}"
     with store.cursor() as db:
         [(database,)] = db.execute("SELECT current_database()").fetchall()
-        db.execute(f"ATTACH {catalog.quote(copy)} AS {alias}")
+        # Or a transaction that lists the tables would join it, and be in its checkpoint's way.
+        db.execute(f"ATTACH {catalog.quote(copy)} AS {alias} (HIDDEN true)")
         try:
             db.execute(f'COPY FROM DATABASE "{database}" TO {alias}')
             paths = db.execute(f"SELECT path FROM {alias}.internal.archive_files").fetchall()
