@@ -4,6 +4,7 @@ import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import pyarrow.parquet as pq
 import pytest
 
 from stepwatch.consumer import weight
@@ -75,6 +76,18 @@ def test_flood_alerts_and_the_oldest_go_with_a_record(pipeline):
     assert pipeline.value(state) == ["firing"]
     pipeline.evaluate(datetime.now(UTC) + timedelta(minutes=6))
     assert pipeline.value(state) == ["resolved"]
+
+
+def test_large_letters_beyond_the_stores_memory_are_kept_exported_and_thrown_away(site):
+    contents = [b"\xff" + os.urandom(900_000) for _ in range(200)]
+    with closing(Pipeline(site.data, site.transport)) as pipeline:
+        pipeline.put_raw(*contents, topic=f"{site.prefix}.steps")
+    site.env |= {"STEPWATCH_STORE_MEMORY_MB": "160", "STEPWATCH_DEAD_LETTERS_MB": "150"}
+    site.run("consumer", "--drain")
+    site.run("export", site.folder / "out", "--table", "dead_letters")
+    exported = pq.read_table(site.folder / "out" / "dead_letters").sort_by("position")
+    assert exported["position"].to_pylist() == list(range(26, 200))
+    assert exported["bytes"].to_pylist() == contents[26:]
 
 
 def test_payload_of_countless_empty_nodes_is_refused_before_it_is_decoded(pipeline, monkeypatch):

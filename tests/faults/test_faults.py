@@ -11,18 +11,19 @@ from tests.faults.ledger import MismatchError
 from tests.faults.rig import open_rig
 
 SEED = 8
+PIECES = "internal.letter_pieces"
+LAST = f"(SELECT max(letter) FROM {PIECES})"
+COPY_LETTER = f"""
+    INSERT INTO {PIECES} SELECT * REPLACE (letter + 1 AS letter, {{}} AS position)
+    FROM {PIECES} WHERE letter = {LAST}"""
 DAMAGE = {
     "DELETE FROM internal.steps WHERE rowid = (SELECT min(rowid) FROM internal.steps)": (
         "steps of .*: 1 lost"
     ),
     "INSERT INTO internal.debug_tensors FROM debug_tensors LIMIT 1": "debug_tensors .*: 1 extra",
-    "DELETE FROM dead_letters WHERE position = (SELECT max(position) FROM dead_letters)": (
-        "dead_letters: 1 lost"
-    ),
-    "INSERT INTO dead_letters FROM dead_letters LIMIT 1": "dead_letters: 1 extra",
-    "INSERT INTO dead_letters SELECT * REPLACE (-1 AS position) FROM dead_letters LIMIT 1": (
-        "dead_letters: 1 never sent"
-    ),
+    f"DELETE FROM {PIECES} WHERE letter = {LAST}": "dead_letters: 1 lost",
+    COPY_LETTER.format("position"): "dead_letters: 1 extra",
+    COPY_LETTER.format(-1): "dead_letters: 1 never sent",
     "INSERT INTO internal.rollup_latency FROM internal.rollup_latency LIMIT 1": (
         "rollup_latency .*: 1 extra"
     ),

@@ -1,3 +1,4 @@
+import random
 from contextlib import closing
 
 import duckdb
@@ -58,6 +59,19 @@ def test_failed_migration_leaves_nothing_and_can_be_run_again():
         assert db.execute("SHOW TABLES").fetchall() == [("a",)]
         migrate(db, [first, Migration(2, "good", "CREATE TABLE b (x INT)")])
         assert db.execute("SHOW TABLES").fetchall() == [("a",), ("b",)]
+
+
+def test_dead_letters_keep_their_bytes_when_they_are_put_in_pieces(tmp_path):
+    noise = random.Random(1)
+    contents = [noise.randbytes(size) for size in (0, 1, 15_000, 15_001, 900_001)] + [b"a"] * 2
+    with duckdb.connect(tmp_path / FILE_NAME) as db:
+        migrate(db, read_migrations()[:9])
+        insert = "INSERT INTO dead_letters VALUES ('t', 0, 7, '2030-01-01', 'bad', ?)"
+        db.executemany(insert, [[content] for content in contents])
+    with closing(Store(tmp_path, memory_mb=256)) as store, store.cursor() as db:
+        stored = db.execute("SELECT bytes FROM dead_letters").fetchall()
+        assert sorted(content for (content,) in stored) == sorted(contents)
+        assert db.execute("SELECT current_setting('memory_limit')").fetchall() == [("256.0 MiB",)]
 
 
 def test_every_public_table_and_column_has_a_comment(tmp_path):

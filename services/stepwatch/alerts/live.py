@@ -39,7 +39,7 @@ _MOST_DOUBLINGS = 6
 _STORE_ID = "SELECT min(applied_at)::VARCHAR FROM internal.migrations"
 _OPEN_RULES = "SELECT DISTINCT rule FROM alerts WHERE state <> 'resolved'"
 _HAS_DATA = """
-    SELECT EXISTS (FROM internal.workers) OR EXISTS (FROM dead_letters) OR EXISTS (FROM drops)
+    SELECT EXISTS (FROM internal.workers) OR EXISTS (FROM internal.letters) OR EXISTS (FROM drops)
         OR EXISTS (FROM alerts)"""
 
 Start = Callable[[Setup, int], Runner]

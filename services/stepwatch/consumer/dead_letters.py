@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -18,41 +19,43 @@ from stepwatch.wire.v1.envelope_pb2 import Envelope
 
 log = logging.getLogger(__name__)
 
+# The migration that made `internal.letter_pieces` says why.
+_PIECE_BYTES = 15_000
 _ID = "concat_ws(':', topic, partition, position)"
 
 NEWEST_LETTERS = f"""
-    SELECT {_ID} AS id, received_at, octet_length(bytes) AS size_bytes, reason FROM dead_letters
+    SELECT {_ID} AS id, received_at, size_bytes, reason FROM internal.letters
     ORDER BY received_at DESC, topic, partition, position DESC LIMIT $limit"""
 # A recreated topic uses its positions again, so an id can name several letters.
 LETTER_BY_ID = f"FROM dead_letters WHERE {_ID} = $id ORDER BY received_at DESC LIMIT 1"
 
+_NEW_NUMBERS = "SELECT nextval('internal.letter_numbers') FROM range(?)"
 _REASONS = """
-    SELECT reason FROM dead_letters
+    SELECT reason FROM internal.letters
     WHERE (topic, partition, position) IN (SELECT (unnest(?), unnest(?), unnest(?)))
     ORDER BY received_at, position"""
 # Each row also costs something beside its bytes, so that empty messages are bounded too.
 _FIND_OLDEST = """
     CREATE TEMP TABLE oldest AS
-    SELECT rowid AS row, topic, partition, position FROM dead_letters
-    QUALIFY sum(octet_length(bytes) + 256) OVER (ORDER BY received_at DESC, rowid DESC) > ?"""
+    SELECT letter, topic, partition, position FROM internal.letters
+    QUALIFY sum(size_bytes + 256) OVER (ORDER BY received_at DESC, letter DESC) > ?"""
 _EVICT = f"""
     INSERT INTO drops
     SELECT '{OWN_JOB}', 'dead_letters', topic || ':' || partition, now(),
            format('dead letters over dead_letters_mb, from offset {{}} to {{}}',
                   min(position), max(position)), count(*)
     FROM oldest GROUP BY topic, partition;
-    DELETE FROM dead_letters WHERE rowid IN (SELECT row FROM oldest)"""
+    DELETE FROM internal.letter_pieces WHERE letter IN (SELECT letter FROM oldest)"""
 _CHOSEN = f"""
-    SELECT {_ID} AS id, received_at, bytes FROM dead_letters
+    SELECT letter, {_ID} AS id, bytes FROM internal.letter_pieces
     WHERE $ids::VARCHAR[] IS NULL OR list_contains($ids, id)
-    ORDER BY received_at, position"""
-_FORGET = f"""
-    DELETE FROM dead_letters WHERE ({_ID}, received_at) IN (SELECT (unnest(?), unnest(?)))"""
+    ORDER BY received_at, position, letter, piece"""
+_FORGET = "DELETE FROM internal.letter_pieces WHERE letter IN (SELECT unnest(?))"
 
 
 class _Letter(NamedTuple):
+    key: int
     id: str
-    received_at: datetime
     content: bytes
 
 
@@ -67,20 +70,25 @@ def store_dead_letters(
 ) -> None:
     if not refused:
         return
+    numbers = db.execute(_NEW_NUMBERS, [len(refused)]).fetchall()
     rows = [
         {
+            "letter": letter,
+            "piece": start // _PIECE_BYTES,
             "topic": position.partition.topic,
             "partition": position.partition.number,
             "position": position.offset,
             "received_at": now,
             "reason": reason,
-            "bytes": value,
+            "size_bytes": len(value),
+            "bytes": value[start : start + _PIECE_BYTES],
         }
-        for (position, value), reason in refused
+        for ((position, value), reason), (letter,) in zip(refused, numbers, strict=True)
+        for start in range(0, len(value) or 1, _PIECE_BYTES)
     ]
-    append(db, "dead_letters", pa.Table.from_pylist(rows))
+    append(db, "internal.letter_pieces", pa.Table.from_pylist(rows))
     log.warning(
-        "%d message(s) went to dead_letters, the first because %s", len(rows), refused[0][1]
+        "%d message(s) went to dead_letters, the first because %s", len(refused), refused[0][1]
     )
 
 
@@ -106,7 +114,10 @@ def replay(store: Store, publisher: Publisher, ids: Sequence[str] | None) -> Rep
     """
     with store.cursor() as db:
         rows = db.execute(_CHOSEN, {"ids": None if ids is None else list(ids)}).fetchall()
-    letters = [_Letter(*row) for row in rows]
+    letters = [
+        _Letter(key, name, b"".join(content for *_, content in pieces))
+        for (key, name), pieces in groupby(rows, lambda row: row[:2])
+    ]
     if unknown := set(ids or ()) - {letter.id for letter in letters}:
         raise BadInputError(f"there is no dead letter {min(unknown)}")
     envelopes, used, kept = _reassemble(letters)
@@ -114,7 +125,7 @@ def replay(store: Store, publisher: Publisher, ids: Sequence[str] | None) -> Rep
         return Replayed([], kept)
     positions = publisher.publish(envelopes)
     with store.transaction() as db:
-        db.execute(_FORGET, [[each.id for each in used], [each.received_at for each in used]])
+        db.execute(_FORGET, [[each.key for each in used]])
     return Replayed(positions, kept)
 
 

@@ -27,6 +27,7 @@ _THREAD_MB = 128
 # The order matters: after the last, nothing can be set. With `common_subplan`, a query that
 # reads a view of traces twice would first copy all its recent rows into memory.
 _LOCK_DOWN = """
+    SET GLOBAL memory_limit = '{memory_mb}MiB';
     SET GLOBAL allowed_directories = [{folders}];
     SET GLOBAL threads = least(current_setting('threads'), {most_threads});
     SET GLOBAL disabled_optimizers = 'common_subplan';
@@ -112,6 +113,7 @@ class Store:
                 db.execute(
                     _LOCK_DOWN.format(
                         folders=", ".join(map(catalog.quote, folders)),
+                        memory_mb=self._memory_mb,
                         most_threads=max(self._memory_mb // _THREAD_MB, 1),
                     )
                 )

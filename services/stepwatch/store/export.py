@@ -8,7 +8,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import chain
@@ -21,6 +21,7 @@ from pyarrow import fs
 
 from stepwatch.errors import BadInputError, UnavailableError, UsageError
 from stepwatch.store.database import first_line
+from stepwatch.store.letters import LETTER_GROUPS, split_query
 from stepwatch.store.render import plain
 from stepwatch.store.selection import PUBLIC_COLUMNS, Selection, table_queries
 
@@ -48,7 +49,7 @@ def export(
     tables: Sequence[str] = (),
     replace: bool = False,
 ) -> dict[str, Exported]:
-    """Each table is read from one snapshot, and takes the place of its earlier export.
+    """Each table takes the place of its earlier export, and but for dead letters is one snapshot.
 
     Without `replace`, an earlier export of another selection is refused.
     """
@@ -69,7 +70,7 @@ def export(
         try:
             written = {}
             for table, sql in queries.items():
-                with stream(sql, selection.given()) as reader:
+                with _open_table(stream, table, sql, selection.given()) as reader:
                     written[table] = place.write_aside(table, reader)
             entries |= {table: asdict(files) | facts for table, files in written.items()}
             place.publish(written, entries)
@@ -83,6 +84,24 @@ def export(
             f"cannot export to {_without_secrets(destination)}: {reason}"
         ) from error
     return written
+
+
+def _open_table(
+    stream: OpenStream, table: str, sql: str, params: Mapping[str, Any]
+) -> AbstractContextManager[pa.RecordBatchReader]:
+    if table != "dead_letters":
+        return stream(sql, params)
+    with stream(LETTER_GROUPS.format(condition="true"), {}) as groups:
+        queries = split_query(sql, groups.read_all().to_pylist())
+    with stream(f"{sql} AND false", params) as empty:
+        schema = empty.schema
+
+    def read() -> Iterator[pa.RecordBatch]:
+        for query in queries:
+            with stream(query, params) as reader:
+                yield from reader
+
+    return closing(pa.RecordBatchReader.from_batches(schema, read()))
 
 
 def _without_secrets(text: str) -> str:

@@ -104,7 +104,8 @@ def test_every_table_follows_the_store_through_each_kind_of_change(pipeline, lak
     refresh_rollups(store)
     with store.transaction() as db:
         db.execute("UPDATE alerts SET state = 'resolved'; DELETE FROM silences")
-        db.execute("DELETE FROM internal.outbox; DELETE FROM dead_letters WHERE position = 5")
+        db.execute("DELETE FROM internal.outbox")
+        db.execute("DELETE FROM internal.letter_pieces WHERE position = 5")
     publisher.publish()
     assert_equal(lake, store)
 

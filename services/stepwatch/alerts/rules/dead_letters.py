@@ -12,7 +12,7 @@ _RECENT = f"""
                        WHERE job = '{OWN_JOB}' AND run = 'dead_letters'
                          AND reported_at > $now - INTERVAL 5 MINUTE),
            mode(reason)
-    FROM dead_letters WHERE received_at > $now - INTERVAL 5 MINUTE"""
+    FROM internal.letters WHERE received_at > $now - INTERVAL 5 MINUTE"""
 
 
 class DeadLetters(Rule):

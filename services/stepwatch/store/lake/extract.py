@@ -13,6 +13,7 @@ from stepwatch.store.archive.catalog import quote
 from stepwatch.store.lake.change import COMMIT, STORE, Change, write_parquet
 from stepwatch.store.lake.changes import period_of
 from stepwatch.store.lake.tables import OF_TRACES, Table
+from stepwatch.store.letters import LETTER_GROUPS, split_query
 
 COMMIT_ROWS = 2_000_000
 """About as many are read for one commit, but never less than a whole period."""
@@ -23,12 +24,6 @@ _MOST_STRETCHES = 8
 _PERIODS = """
     SELECT period, min(first_at), max(last_at), bool_or(job IS NULL), sum(row_count)
     FROM internal.lake_pending WHERE name = ? GROUP BY period ORDER BY period DESC NULLS FIRST"""
-# DuckDB takes 2,048 rows at once, whatever their size, and that could be all of its memory.
-_LETTERS = """
-    SELECT list(row ORDER BY row)
-    FROM (SELECT row, sum(size) OVER (ORDER BY row) AS total
-          FROM (SELECT rowid AS row, octet_length(bytes) + 4096 AS size FROM dead_letters WHERE {}))
-    GROUP BY total // (16 << 20)"""
 _UNDONE = """
     SELECT undo_first, undo_last FROM internal.lake_tables
     WHERE name = ? AND undo_first IS NOT NULL"""
@@ -89,10 +84,11 @@ def extract(
 
 
 def _select_rows(db: DuckDBPyConnection, table: Table, condition: str) -> list[str]:
+    query = f"FROM ({table.query}) AS new WHERE {condition}"
     if table.name != "dead_letters":
-        return [f"FROM ({table.query}) AS new WHERE {condition}"]
-    pieces = db.execute(_LETTERS.format(condition)).fetchall()
-    return [f"{table.query} AND rowid IN ({', '.join(map(str, ids))})" for (ids,) in pieces]
+        return [query]
+    groups = db.sql(LETTER_GROUPS.format(condition=condition)).to_arrow_table()
+    return split_query(query, groups.to_pylist())
 
 
 def _take_some(periods: Sequence[_Period], weight: int) -> Sequence[_Period]:

@@ -17,8 +17,8 @@ _RUNS = "SELECT status, count(*) FROM runs GROUP BY ALL"
 _ALERTS = "SELECT rule, state, count(*) FROM alerts WHERE state <> 'resolved' GROUP BY ALL"
 _TOTALS = """
     SELECT
-        (SELECT count(*) FROM dead_letters) AS dead_letters,
-        (SELECT count(*) FROM dead_letters
+        (SELECT count(*) FROM internal.letters) AS dead_letters,
+        (SELECT count(*) FROM internal.letters
          WHERE received_at > $now - INTERVAL 15 MINUTE) AS recent_dead_letters,
         (SELECT coalesce(sum(count), 0) FROM drops
          WHERE reported_at BETWEEN $now - INTERVAL 15 MINUTE AND $now + INTERVAL 2 MINUTE
