@@ -64,7 +64,7 @@ def test_rows_that_late_data_keeps_changing_move_in_a_later_pass(pipeline, monke
 def test_failed_job_is_tried_again_long_before_its_interval(pipeline, monkeypatch):
     outages = [UnavailableError("No space left on device")]
 
-    def run(*arguments):
+    def run(*arguments, **options):
         if outages:
             raise outages.pop()
 
