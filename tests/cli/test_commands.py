@@ -3,6 +3,8 @@ import gzip
 import json
 import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -139,3 +141,8 @@ def test_wrong_settings_are_named(tmp_path, text, reason):
     (tmp_path / "stepwatch.toml").write_text(text)
     with pytest.raises(UsageError, match=reason):
         load()
+
+
+def test_commands_that_open_a_store_do_not_load_the_web_framework():
+    script = "import sys, stepwatch.access.connect; assert 'fastapi' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

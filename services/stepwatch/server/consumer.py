@@ -34,8 +34,8 @@ from stepwatch.web.api.status import (
     Sharding,
     Status,
     collect_status,
-    status_routes,
 )
+from stepwatch.web.api.status_routes import status_routes
 from stepwatch.web.api.upkeep import upkeep_routes
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes

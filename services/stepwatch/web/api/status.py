@@ -1,10 +1,8 @@
 """The one record behind `/metrics` and `stepwatch status`, and what in it counts as wrong."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-
-from fastapi import APIRouter
 
 from stepwatch.errors import UnavailableError
 from stepwatch.store.database import Store
@@ -131,14 +129,3 @@ def _in_store(totals: Totals) -> Iterator[str]:
         yield f"{count:,} gap(s) found in the topics in the last 15 minutes: see the gaps table"
     if count := totals.notifications_retrying:
         yield f"{count:,} notification(s) cannot be delivered: see the notifications table"
-
-
-def status_routes(report: Callable[[], Status]) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/v1/status")
-    def status() -> Status:
-        """How ingest, the scheduled jobs and the store are doing. It answers 200 even if badly."""
-        return report()
-
-    return router
