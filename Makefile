@@ -3,6 +3,7 @@ PYTHON ?= python3
 JOBS ?= 3
 SEED ?= 1
 COUNT ?= 200
+MARKS ?= not long
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 RUN := "$(UV)" run --locked
 # Generated code refuses a protobuf runtime older than its generator, so this is the protoc of
@@ -12,18 +13,22 @@ PROTOC := "$(UV)" run --quiet --no-project --isolated --python '>=3.11,<3.13' \
 PYTEST := pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 PROTOS := $(wildcard schemas/stepwatch/wire/v1/*.proto)
 
-.PHONY: demo test quick faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
+.PHONY: demo test long quick faults fuzz torch rivals deploy-tools lint generate check-generated bench gpu spark uv
 
 demo: uv
 	$(RUN) stepwatch demo
 
 test: uv
 	$(RUN) --group test python -m compileall -q services
-	UV="$(UV)" $(RUN) --group test $(PYTEST) $(ARGS)
+	UV="$(UV)" $(RUN) --group test $(PYTEST) -m "$(MARKS)" $(ARGS)
+
+# The slowest tests, which would take CI past half an hour.
+long:
+	$(MAKE) test MARKS=long
 
 # The tests that need no outside program, and start no server, command or job.
 quick: uv
-	$(RUN) --group test $(PYTEST) -m "not outside and not processes" $(ARGS)
+	$(RUN) --group test $(PYTEST) -m "not long and not outside and not processes" $(ARGS)
 
 # Needs Java 17 or later. The short form is part of `make test`.
 faults: uv

@@ -74,7 +74,7 @@ def test_slim_client_publishes_on_the_oldest_protobuf(tmp_path, site):
     assert (other.returncode, "in the full package" in other.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize("source", [from_wheel, pytest.param(from_git, marks=pytest.mark.long)])
 def test_demo_finds_the_leaking_worker_alone_and_stops_cleanly(tmp_path, source):
     uv = os.environ.get("UV") or need("uv")
     venv = tmp_path / "venv"

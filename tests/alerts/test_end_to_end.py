@@ -55,7 +55,7 @@ def test_webhook_warns_before_a_real_leak_reaches_its_limit(site, tmp_path):
     assert "was growing by 25" in death["alerts"][0]["summary"]
 
 
-@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("served", [pytest.param(False, marks=pytest.mark.long), True])
 def test_old_import_pages_nobody_and_can_be_backtested_and_silenced(site, tmp_path, served):
     rows = (f"{n},2020-01-01T00:{n // 60:02}:{n % 60:02}Z,{(1000 + n) << 20}" for n in range(900))
     (tmp_path / "old.csv").write_text("\n".join(["step,started_at,peak_bytes", *rows]))

@@ -189,6 +189,7 @@ def test_forked_rank_that_never_closes_is_not_left_running(start, stored):
     assert stored(ENDING) == [FINISHED, FINISHED]
 
 
+@pytest.mark.long
 def test_killed_worker_is_lost_and_its_run_with_it(site):
     server = site.start(env={"STEPWATCH_LOST_SECONDS": "12", "STEPWATCH_ALERT_SECONDS": "0.5"})
     env = {"STEPWATCH_URL": server.url, "STEPWATCH_RUN": "r"}

@@ -39,7 +39,7 @@ DAMAGE = {
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("transport", SHARES)
+@pytest.mark.parametrize("transport", ["embedded", pytest.param("kafka", marks=pytest.mark.long)])
 def test_what_was_acknowledged_is_stored_once_after_each_fault(tmp_path, transport):
     noise = random.Random(SEED)
     with open_rig(tmp_path, transport, SEED) as rig:
@@ -49,6 +49,7 @@ def test_what_was_acknowledged_is_stored_once_after_each_fault(tmp_path, transpo
         assert all(rig.ledger.totals().values())
 
 
+@pytest.mark.long
 def test_ledger_notices_a_lost_row_a_doubled_row_and_a_wrong_rollup_or_alert(tmp_path):
     with open_rig(tmp_path, "embedded", SEED) as rig:
         rig.run(kill_consumer, random.Random(SEED))

@@ -47,6 +47,7 @@ JAX = """
 """
 
 
+@pytest.mark.long
 def test_slower_loader_fails_the_gate_and_checkpoints_do_not(site):
     server = site.start()
     env = {"STEPWATCH_URL": server.url}
@@ -78,6 +79,7 @@ def test_slower_loader_fails_the_gate_and_checkpoints_do_not(site):
     assert shown["metrics"] == [{"phase": "train", "name": "loss", "step": 119, "value": 1 / 120}]
 
 
+@pytest.mark.long
 def test_jax_loops_time_a_step_agrees_with_its_own_clock(site):
     server = site.start()
     env = {"STEPWATCH_URL": server.url}

@@ -61,6 +61,7 @@ def test_import_returns_once_queryable_with_a_server_and_without(any_site):
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.long
 def test_commands_leave_kafka_to_the_consumer(kafka_site):
     count = "SELECT count(*) AS steps FROM steps"
     kafka_site.run("import", DATA / "gpu-quirks.pbtxt", "--job", "gpu", "--no-wait")

@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import pytest
+
 from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.step_stats_pb2 import RunMetadata
 from tests.support.pipeline import make_step, seal_steps, seal_trace
@@ -41,6 +43,7 @@ def count_steps(consumer):
     return consumer.rows("SELECT count(*) AS n FROM steps")[0]["n"]
 
 
+@pytest.mark.long
 def test_sigkill_at_random_moments_loses_and_repeats_nothing(site):
     noise, stop = random.Random(8), threading.Event()
     eager = {"STEPWATCH_ROLLUP_SECONDS": "0.1"}

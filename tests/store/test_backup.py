@@ -64,6 +64,7 @@ def test_dead_letters_after_a_restore_stay_apart_from_the_earlier_ones(pipeline,
         assert refuse(store, b"new") == [(b"old",), (b"new",)]
 
 
+@pytest.mark.long
 def test_backup_during_ingest_resumes_from_its_offsets(any_site, tmp_path):
     server = any_site.start("consumer", env={"STEPWATCH_RETENTION_SECONDS": "0.5"})
     stop, sealer = threading.Event(), Sealer()

@@ -54,6 +54,7 @@ def list_problems(consumer, store):
     return list(find_problems(collect_status(store, running, 10, now)))
 
 
+@pytest.mark.long
 def test_partition_without_a_leader_holds_up_only_itself(brokers, stack, tmp_path):
     first, second = brokers
     admin = stack.enter_context(closing(KafkaAdminClient(bootstrap_servers=first.address)))

@@ -19,6 +19,7 @@ with stepwatch.init(os.environ["JOB"], run="r") as run:
 FORECASTS = """FROM alerts WHERE rule = 'memory_growth' AND state = 'firing' ORDER BY worker"""
 
 
+@pytest.mark.long
 def test_four_leaking_ranks_share_a_forecast_and_their_neighbour_is_no_leaker(site, tmp_path):
     server = site.start(env={"STEPWATCH_ALERT_SECONDS": "0.5"})
     with Cgroup(tmp_path / "root", 1200 * MIB) as cgroup:

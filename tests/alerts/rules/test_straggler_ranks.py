@@ -1,5 +1,7 @@
 """Three real ranks under torchrun, with the loop of the README."""
 
+import pytest
+
 from tests.support.programs import free_port, torch_python
 
 # One launch runs each case as a job of its own, since starting PyTorch is most of the cost.
@@ -40,6 +42,7 @@ JOBS = """
     dist.destroy_process_group()"""
 
 
+@pytest.mark.long
 def test_only_the_rank_that_the_others_wait_for_is_blamed(site):
     server = site.start()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]

@@ -112,6 +112,7 @@ def test_two_unedited_ranks_of_lightning(job):
     assert job.pipeline.value("SELECT count(sync_wait_ms) FROM steps") >= 6
 
 
+@pytest.mark.long
 def test_lightning_callback_follows_its_ranks_when_they_are_spawned(job):
     program = PROGRAMS / "lightning_fit.py"
     ranks = job.run_with_callback(torch_python(), program, "lightning", "ddp_spawn")

@@ -116,6 +116,7 @@ def test_pytorch_phase_follows_autograd_and_tracing_fakes_no_leak(site):
     assert site.sql("FROM alerts") == []
 
 
+@pytest.mark.long
 def test_two_ranks_of_torchrun_share_a_run_and_the_next_launch_is_another(site):
     program = """
     torch.distributed.init_process_group("gloo")

@@ -303,6 +303,7 @@ def test_lightnings_ranks_agree_whenever_they_ask(tmp_path, nodes, workers, is_e
     assert list(runs.values()) == [workers]
 
 
+@pytest.mark.long
 def test_real_lightning_with_init_before_the_trainer(site, stored, pipeline):
     program = """
         import stepwatch

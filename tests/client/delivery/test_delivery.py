@@ -36,6 +36,7 @@ def take_steps(job):
     assert job.stdout.readline() == "\n"
 
 
+@pytest.mark.long
 def test_server_down_killed_and_hanging_costs_no_step(site, tmp_path):
     port = free_port()
     job = site.job(ON_DEMAND, env={"STEPWATCH_URL": f"http://127.0.0.1:{port}"}, **PIPES)
@@ -56,6 +57,7 @@ def test_server_down_killed_and_hanging_costs_no_step(site, tmp_path):
 
 
 @pytest.mark.parametrize("successor", ["next run", "resend"])
+@pytest.mark.long
 def test_steps_of_a_killed_job_are_sent_later_and_it_counts_as_lost(site, successor):
     port = free_port()
     env = {"STEPWATCH_URL": f"http://127.0.0.1:{port}"}

@@ -147,6 +147,7 @@ def test_job_that_dies_too_near_its_limit_to_look_names_its_largest_holder(
     assert "The largest holder was `" in summary
 
 
+@pytest.mark.long
 def test_pytorch_hook_is_named_in_the_alert_show_and_the_run_page(site):
     program = """
         import torch

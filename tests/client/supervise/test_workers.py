@@ -144,6 +144,7 @@ def test_nodes_share_the_launchers_run(supervised, finish, stored, write, where)
     assert stored("SELECT run, worker FROM workers ORDER BY ALL") == [(run, "0"), (run, "1")]
 
 
+@pytest.mark.long
 def test_leak_with_no_steps_gets_an_alert_and_its_line(supervised, finish, site, write):
     """The limit makes it urgent. Even so, growth without steps must last a minute."""
     program = """

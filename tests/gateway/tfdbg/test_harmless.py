@@ -118,6 +118,7 @@ def test_sigterm_publishes_what_an_endless_stream_has_sent(debugged):
     assert len(debugged.rows("FROM debug_tensors", 0)) == 500
 
 
+@pytest.mark.long
 def test_broker_outage_holds_up_no_step_and_loses_none(tmp_path, make_step):
     broker = Broker(tmp_path)
     broker.start()

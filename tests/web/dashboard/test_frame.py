@@ -82,6 +82,7 @@ def press(page, button):
         page.get_by_role("button", name=button, exact=True).click()
 
 
+@pytest.mark.long
 def test_walk_behind_a_proxy_from_the_welcome_page_to_logging_out(front, page, monkeypatch):
     page.goto(front.url)
     assert page.url == f"{front.url}/login?next=%2F"

@@ -1,6 +1,8 @@
 import re
 from contextlib import closing
 
+import pytest
+
 from tests.support.browser import open_page
 from tests.support.logs import make_log, send_log
 from tests.support.pipeline import Pipeline
@@ -9,6 +11,7 @@ DRAWN = "[data-measure=memory] .scatterlayer .trace"
 INVENTED = re.compile(r"2000-0|Jan 1, 2000|years ago")
 
 
+@pytest.mark.long
 def test_logs_with_no_steps_or_dates_are_charted_by_what_they_have(site):
     leak = range(1000, 3000, 2)
     with closing(Pipeline(site.data)) as pipeline:
