@@ -26,14 +26,15 @@ _STAGED = "SELECT any_value(bytes) FROM internal.parts GROUP BY producer_id, seq
 def read_place(store: Store) -> tuple[int, int] | None:
     """Which shard the store is, and of how many. None for a single store."""
     with store.cursor() as db:
-        return db.execute(_PLACE).fetchone()
+        return next(iter(db.execute(_PLACE).fetchall()), None)
 
 
 def read_membership(db: DuckDBPyConnection) -> Announcement | None:
     """None for a store that is new. A single store that holds anything is shard 0 of 1."""
-    if row := db.execute(_PLACE).fetchone():
+    if places := db.execute(_PLACE).fetchall():
+        [(shard, shards)] = places
         kept = db.execute("SELECT job_name, run_name FROM internal.kept_runs").fetchall()
-        return Announcement(row[0], row[1], frozenset(kept))
+        return Announcement(shard, shards, frozenset(kept))
     return Announcement(0, 1) if next(list_held(db), None) else None
 
 

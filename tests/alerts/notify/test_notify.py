@@ -323,6 +323,16 @@ def test_alert_of_no_run_names_its_shard_so_that_another_shard_cannot_resolve_it
     assert [title.endswith("(shard 2)") for title in titles] == [False, True]
 
 
+def test_shard_sends_several_alerts_of_no_run_in_one_pass(desk, hook):
+    desk.add(hook.url, "alertmanager")
+    desk.insert("internal.shard", shard=2, shards=3)
+    for rule in ("dead_letters", "rule_failed"):
+        desk.fire(None, job="stepwatch", run=rule, rule=rule)
+    desk.passes(0, 10)
+    titles = [message["title"] for message in hook.messages if isinstance(message, dict)]
+    assert [title.endswith("(shard 2)") for title in titles] == [True, True]
+
+
 def test_message_links_to_its_run_or_else_to_the_alerts(desk, hook):
     with Mailbox() as mailbox:
         desk.add(mailbox.url, "apprise", jobs=["a*"])

@@ -62,8 +62,9 @@ def compose(
             is_run = db.execute(_IS_RUN, [group.job, group.run]).fetchall()
             content["url"] = link_to(public_url, (group.job, group.run) if is_run else None)
             # An alert of no run, such as `dead_letters`, can fire under one name on several shards.
-            if not is_run and (place := db.execute(_SHARD).fetchone()):
-                content |= {"shard": place[0], "title": f"{content['title']} (shard {place[0]})"}
+            if not is_run and (places := db.execute(_SHARD).fetchall()):
+                shard = places[0][0]
+                content |= {"shard": shard, "title": f"{content['title']} (shard {shard})"}
             contents[shared] = content
         # A refresh, or a message that a silence put off, takes over the row of the one before it.
         about = [] if item.kind == "firing" else item.news
