@@ -27,9 +27,11 @@ SQL_RULE = """
 name = "begun"
 sql = "SELECT job FROM runs WHERE run = 'leaks'"
 """
+# Only the lake has the column `shard`.
 _BUILT_IN = """
     SELECT rule, state, to_json(a)::VARCHAR
-    FROM (SELECT * EXCLUDE (job) FROM alerts WHERE job = '{}' AND rule <> 'begun') AS a"""
+    FROM (SELECT COLUMNS(lambda name: name NOT IN ('job', 'shard'))
+          FROM alerts WHERE job = '{}' AND rule <> 'begun') AS a"""
 _USERS = "SELECT state FROM alerts WHERE job = '{}' AND rule = 'begun'"
 
 

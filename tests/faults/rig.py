@@ -101,9 +101,9 @@ class BaseRig:
         compare("staged parts", self.query("SELECT producer_id, sequence FROM internal.parts"), [])
 
     def is_stored(self):
-        return all(map(self._has_caught_up, self.consumers))
+        return all(map(self.has_caught_up, self.consumers))
 
-    def _has_caught_up(self, consumer):
+    def has_caught_up(self, consumer):
         answer = self.ask(consumer, "POST", "/v1/wait", json={"timeout_seconds": 5})
         return answer is not None and answer.json()["done"]
 
@@ -127,9 +127,14 @@ class BaseRig:
     def send_query(self, consumer, sql):
         """The first answer that does not say to try again."""
 
+        deadline = time.monotonic() + RETRY_SECONDS
+
         def attempt():
             answer = self.ask(consumer, "POST", "/v1/query", json={"sql": sql})
-            return answer is not None and answer.status_code != 503 and answer
+            if answer is not None and answer.status_code != 503:
+                return answer
+            assert time.monotonic() < deadline, answer and answer.text
+            return None
 
         return self.wait(attempt)
 
