@@ -28,13 +28,7 @@ from stepwatch.web.api.metrics import StatusCollector
 from stepwatch.web.api.progress import progress_routes
 from stepwatch.web.api.query import query_routes
 from stepwatch.web.api.replay import replay_routes
-from stepwatch.web.api.status import (
-    Ingest,
-    Running,
-    Sharding,
-    Status,
-    collect_status,
-)
+from stepwatch.web.api.status import Ingest, Running, Sharding, Status, collect_status
 from stepwatch.web.api.status_routes import status_routes
 from stepwatch.web.api.upkeep import upkeep_routes
 from stepwatch.web.dashboard.pages import Pages

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kafka import errors
+from kafka import KafkaConsumer, errors
 from kafka.net.compat import KafkaNetClient
 from kafka.net.manager import KafkaConnectionManager
 from kafka.net.selector import NetworkSelector
@@ -150,3 +150,9 @@ class _Connections(KafkaConnectionManager):  # type: ignore[misc]
 def _has_port(server: str) -> bool:
     port = server.rpartition(":")[2]
     return ":" in server and port.isdecimal() and int(port) < 1 << 16
+
+
+def close_consumer(consumer: KafkaConsumer) -> None:
+    """Commits nothing, and waits only briefly for brokers that are away."""
+    with suppress(errors.KafkaError):
+        consumer.close(autocommit=False, timeout_ms=1000)

@@ -4,14 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 
 from stepwatch.errors import UnavailableError
 from stepwatch.topics.kafka.announcements import Assembler, encode
-from stepwatch.topics.kafka.cluster import CONNECT_MS, REQUEST_MS, Cluster
+from stepwatch.topics.kafka.cluster import CONNECT_MS, REQUEST_MS, Cluster, close_consumer
 from stepwatch.topics.kafka.leaders import Leaders
 from stepwatch.topics.kafka.producer import close_producer
 from stepwatch.topics.kafka.provision import find_topics
@@ -131,8 +131,7 @@ class MapTopic:
 
     def _close_consumer(self) -> None:
         if self._consumer:
-            with suppress(errors.KafkaError):
-                self._consumer.close(autocommit=False, timeout_ms=1000)
+            close_consumer(self._consumer)
         self._consumer = None
 
     def _disconnect(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition, errors
@@ -17,7 +17,7 @@ from stepwatch.topics.contract import (
     Position,
     topic_names,
 )
-from stepwatch.topics.kafka.cluster import Cluster
+from stepwatch.topics.kafka.cluster import Cluster, close_consumer
 from stepwatch.topics.kafka.group import Group
 from stepwatch.topics.kafka.leaders import Leaders
 from stepwatch.topics.kafka.provision import find_topics, warn_of_settings
@@ -160,8 +160,7 @@ class KafkaReader:
 
     def _close_consumer(self) -> None:
         if self._consumer:
-            with suppress(errors.KafkaError):
-                self._consumer.close(autocommit=False, timeout_ms=1000)
+            close_consumer(self._consumer)
         self._consumer = None
 
     def _disconnect(self) -> None:
