@@ -184,11 +184,7 @@ class Fleet(BaseRig):
         for parcel in earlier:
             self.ledger.acknowledge(parcel, self._misroute(parcel, noise))
         self.wait(self.is_stored)
-        count = noise.randint(3, 7)
-        self.publishers.send(chain(*chunks[:count]), noise)
-        self.wait(self.is_stored)
-        self._await_alerts()
-        return chunks[count:]
+        return self._send_until_alerts_open(chunks, noise)
 
     def _silence(self, job):
         silence = {"job": job, "ends_at": (datetime.now(UTC) + timedelta(hours=1)).isoformat()}

@@ -82,6 +82,14 @@ class BaseRig:
             self._await_alerts()
         return time.monotonic() - began
 
+    def _send_until_alerts_open(self, chunks, noise):
+        """Returns the chunks that remain."""
+        count = noise.randint(3, 7)
+        self.publishers.send(chain(*chunks[:count]), noise)
+        self.wait(self.is_stored)
+        self._await_alerts()
+        return chunks[count:]
+
     def _await_alerts(self):
         self.wait(lambda: not self.query(_NOT_EVALUATED))
         self.wait(lambda: self.episodes.are_users_alerts_raised(self.query))
@@ -196,11 +204,7 @@ class Rig(BaseRig):
     def _open_alerts(self, noise):
         """Leaves some alerts open. Returns the chunks that remain."""
         chunks = self.episodes.begin_jobs(f"alerts-{len(self.episodes.jobs) + 1}")
-        count = noise.randint(3, 7)
-        self.publishers.send(chain(*chunks[:count]), noise)
-        self.wait(self.is_stored)
-        self._await_alerts()
-        return chunks[count:]
+        return self._send_until_alerts_open(chunks, noise)
 
     def count_failures(self, task):
         status = self.ask(self.consumer, "GET", "/v1/status").json()
