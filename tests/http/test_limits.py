@@ -6,6 +6,8 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from functools import partial
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pytest
 import zstandard
@@ -38,6 +40,19 @@ def test_large_body_is_refused_before_it_is_sent_or_as_it_comes():
             answer = http.post(path, content=(b" " * (1 << 20) for _ in range(17)))
             assert answer.status_code == 413
             assert "16 MiB" in answer.text
+
+
+@pytest.mark.parametrize(("token", "status"), [("wrong", 401), ("p", 413)])
+def test_refusal_reaches_a_caller_that_sends_its_whole_body_and_wants_no_keep_alive(token, status):
+    """As nginx and urllib do. The body is larger than the sockets' buffers."""
+    with gateway(publish_token="p") as (http, _):
+        headers = {"Authorization": f"Bearer {token}"}
+        request = Request(f"{http.base_url}/v1/operations?job=j", bytes(1 << 26), headers)
+        with pytest.raises(HTTPError) as refusal:
+            urlopen(request, timeout=30)
+        with refusal.value as answer:
+            assert (answer.status, answer.headers["Connection"]) == (status, "close")
+            assert "detail" in json.load(answer)
 
 
 def test_bomb_deep_json_and_long_name_never_reach_the_topics():
