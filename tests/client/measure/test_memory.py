@@ -1,5 +1,6 @@
 """Each job is a fresh process, since the kernel's high-water mark lasts as long as one."""
 
+import mmap
 import sys
 import textwrap
 from types import SimpleNamespace
@@ -67,11 +68,13 @@ def test_spike_between_steps_is_a_sample_even_under_an_earlier_mark(start, store
         assert pytest.approx(base + size, abs=10) in [row[1] for row in rows if row[0] is None]
 
 
-def test_overlapping_step_does_not_erase_anothers_peak(stored):
-    with stepwatch.init("job", reset_peaks=True) as run, run.step(step=0):
-        np.ones(200 * MIB, np.uint8)
-        with stepwatch.init("other", reset_peaks=True) as other, other.step(step=1):
-            pass
+def test_overlapping_step_does_not_erase_anothers_peak(start, stored):
+    job = start("""
+        with stepwatch.init("job", reset_peaks=True) as run, run.step(step=0):
+            b"x" * (200 * MIB)
+            with stepwatch.init("other", reset_peaks=True) as other, other.step(step=1):
+                pass""")
+    finish(job)
     peaks = {row[0]: row[1] for row in stored(HOST)}
     assert peaks[0] - peaks[1] > 180
 
@@ -155,9 +158,11 @@ def test_limit_is_the_level_at_which_an_rlimit_refuses(start, stored, kind):
 def test_without_proc_it_falls_back_and_says_so(tmp_path):
     gauge = HostGauge(str(tmp_path))
     before = gauge.read(may_reset=True)
-    kept = np.ones(100 * MIB, np.uint8)
-    after = gauge.read(may_reset=True)
-    assert after.peak_bytes == after.held_bytes > before.held_bytes + kept.nbytes * 0.9
+    # Not from malloc, which may hand out pages that this process already holds.
+    with mmap.mmap(-1, 100 * MIB, mmap.MAP_PRIVATE) as pages:
+        pages.write(bytes(100 * MIB))
+        after = gauge.read(may_reset=True)
+    assert after.peak_bytes == after.held_bytes > before.held_bytes + 90 * MIB
     assert not after.is_exact
 
 
