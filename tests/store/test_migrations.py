@@ -88,3 +88,17 @@ def test_every_public_table_and_column_has_a_comment(tmp_path):
         ).fetchall()
     assert {"steps", "ops", "ops.lane"} <= dict(comments).keys()
     assert [name for name, comment in comments if not comment] == []
+
+
+def test_failure_from_before_they_were_kept_apart_keeps_its_exit_code_and_traceback(tmp_path):
+    with duckdb.connect(tmp_path / FILE_NAME) as db:
+        migrate(db, read_migrations()[:13])
+        db.execute(
+            """INSERT INTO internal.workers BY NAME
+               SELECT 'job' AS job, 'run' AS run, unnest(['0', '1']) AS worker, now() AS started_at,
+                      now() AS last_seen_at, now() AS heartbeat_at, 'Traceback' AS traceback,
+                      unnest(['failed', 'finished']) AS status, unnest([3, 0]) AS exit_code"""
+        )
+    with closing(Store(tmp_path)) as store, store.cursor() as db:
+        failures = db.execute("SELECT worker, exit_code, traceback FROM internal.failures")
+        assert failures.fetchall() == [("0", 3, "Traceback")]

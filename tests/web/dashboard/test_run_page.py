@@ -174,6 +174,23 @@ def test_death_opens_on_its_post_mortem_even_after_the_alert_has_resolved(page, 
     assert "Exit code 1 Last step 19" in text(page, "article")
 
 
+@pytest.mark.parametrize("order", ["012", "021", "210"])
+def test_exit_code_and_traceback_outlast_a_restart_under_the_same_name(page, pipeline, order):
+    beats = (
+        beat(0, 5, "FAILED", error="CUDA out of memory", traceback=runs.TRACEBACK, exit_code=1),
+        # The parent's report, and the next process.
+        beat(0, 6, "FAILED", exit_code=134),
+        beat(10, 11),
+    )
+    for place in order:
+        pipeline.send(seal(pipeline, f"again-{order}", 0, heartbeat=beats[int(place)]))
+    visit(page, f"again-{order}")
+    card = text(page, "article")
+    assert card.startswith("restarted worker_died")
+    assert "Exit code 134" in card
+    assert " ".join(runs.TRACEBACK.split()) in card
+
+
 def test_lost_worker_that_is_heard_from_again_has_no_post_mortem(page, pipeline):
     pipeline.send(seal(pipeline, "quiet", 0, heartbeat=beat(-(10**8), 10 - 10**8)))
     with pipeline.store.transaction() as db:

@@ -92,6 +92,10 @@ _ADD_REPORTED_DEATHS = _ADD_DEATHS.format(
         AND (status = 'failed' OR status = 'running'
              AND heartbeat_at < max(process_started_at) OVER (PARTITION BY job, run, worker))"""
 )
+_ADD_FAILURES = """
+    INSERT INTO internal.failures BY NAME
+    SELECT job, run, worker, process_started_at, heartbeat_at, exit_code, traceback
+    FROM activity WHERE status = 'failed'"""
 # Only for news that changes a post-mortem, since the rules may be rewriting the same row.
 _CORRECT_DEATHS = """
     UPDATE internal.deaths AS old
@@ -130,6 +134,7 @@ def write_workers(
     db.register("taken", taken := db.sql(_TAKE_OUT).to_arrow_table())
     if activity["status"].null_count < len(activity):
         if _has_ending(activity) or _has_ending(taken):
+            db.execute(_ADD_FAILURES)
             for name in ("activity", "taken"):
                 db.register(name, db.sql(_COMPLETE.format(name)).to_arrow_table())
             db.execute(_CORRECT_DEATHS)

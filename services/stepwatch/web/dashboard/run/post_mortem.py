@@ -9,24 +9,27 @@ from stepwatch.reports.runs import Run
 from stepwatch.web.dashboard.pages import Pages
 
 # One death brings down the other ranks, so of the latest deaths the cause is the one that ran out
-# of memory, or else the first. A lost worker that was heard from again did not die. Only the
-# worker's own row has the exit code and the traceback, so a restart takes them away.
+# of memory, or else the first. A lost worker that was heard from again did not die.
+# A process reports its traceback, and then its parent may report the true exit code.
 _DEATH = """
-    WITH own AS (
+    WITH reported AS (
+        SELECT worker, coalesce(process_started_at, heartbeat_at) AS process,
+               arg_max_null(exit_code, heartbeat_at) AS exit_code,
+               arg_min(traceback, heartbeat_at) AS traceback
+        FROM internal.failures WHERE job = $job AND run = $run GROUP BY ALL
+    ), own AS (
         SELECT dead.*, dead.process_started_at IS NOT DISTINCT FROM now.process_started_at
                        AND now.status IN ('failed', 'lost') AS is_current,
-               now.exit_code, now.traceback, now.last_step
+               coalesce(dead.process_started_at, dead.heartbeat_at) AS process, now.last_step
         FROM internal.deaths AS dead JOIN internal.workers AS now USING (job, run, worker)
         WHERE job = $job AND run = $run
           AND NOT (dead.status = 'lost' AND now.heartbeat_at > dead.heartbeat_at
                    AND dead.process_started_at IS NOT DISTINCT FROM now.process_started_at)
     )
     SELECT own.worker, status, last_seen_at AS died_at, host, pid, signal, error, out_of_memory,
-           if(is_current, exit_code, NULL) AS exit_code,
-           if(is_current, traceback, NULL) AS traceback,
-           if(is_current, last_step, fired_step) AS last_step, summary,
+           exit_code, traceback, if(is_current, last_step, fired_step) AS last_step, summary,
            count(DISTINCT own.worker) OVER () AS workers, NOT is_current AS was_restarted
-    FROM own
+    FROM own LEFT JOIN reported USING (worker, process)
     LEFT JOIN (FROM alerts WHERE job = $job AND run = $run AND rule = 'worker_died') AS alert
         ON alert.worker = own.worker AND abs(epoch(fired_at) - epoch(last_seen_at)) < 0.001
     ORDER BY own.worker = $worker DESC, is_current DESC,
