@@ -121,6 +121,28 @@ def test_limit_and_forecast_are_those_of_the_worker_that_leaks(dashboard):
     assert (chart["limit"]["bytes"], chart["limit"]["worker"]) == (80 * GIB, None)
 
 
+def test_forecast_keeps_the_workers_own_rate_and_ends_when_the_shared_pool_is_full(dashboard):
+    """Three other ranks leak as fast, so the pool is full at step 1,400, with 2,000 MiB here."""
+
+    def share(number):
+        own = (1000 + max(number - 400, 0)) * MIB
+        memory = [
+            {"allocator": name, "peak_bytes": size, "held_bytes": size, "limit_bytes": 8000 * MIB}
+            for name, size in (("host", own), ("pool", 4 * own))
+        ]
+        return make_step(number, number, memory=memory)
+
+    dashboard.send("pool", [share(number) for number in range(1100)])
+    dashboard.pipeline.evaluate()
+    for axis, zero, unit in (("step", 0, 1), ("time", START_MICROS / 1000, 1000)):
+        chart = dashboard.points("pool", measure="memory", allocator="host", axis=axis)
+        end = chart["growth"]["forecast"]["ends"][1]
+        assert (end - zero) / unit == pytest.approx(1400, abs=15)
+    dashboard.open("pool", allocator="host")
+    [line] = [t for t in dashboard.traces("memory") if "pool is full" in t.get("name", "")]
+    assert line["y"][1] * GIB == pytest.approx(2000 * MIB, rel=0.01)
+
+
 def test_without_an_alert_the_limit_is_that_of_the_fullest_worker(dashboard):
     dashboard.send(
         "calm", [step(0, peak=20 * GIB, limit=80 * GIB)], [step(0, peak=9 * GIB, limit=16 * GIB)]

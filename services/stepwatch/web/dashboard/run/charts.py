@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
 
+from stepwatch.alerts.explain.forecast import IN_POOL
 from stepwatch.errors import BadInputError
 from stepwatch.reports.runs import find_run, side_by_side
 from stepwatch.units import format_bytes
@@ -96,11 +97,15 @@ def _read_limit_and_growth(pages: Pages, view: View) -> _Row:
         if view.axis == "time":
             moment = {"step": onset, "fired": alert["fired_at"], "worker": alert["worker"]}
             onset = pages.rows(_ONSET, **series, **moment)[0]["at"]
+        forecast = None
+        if growing in limits:
+            pool = _read_pool(pages, view, series, growing)
+            forecast = _forecast(alert, latest[growing], pool, view.axis)
         answer["growth"] = {
             "worker": alert["worker"],
             "onset": onset,
             "onset_step": alert["onset_step"],
-            "forecast": _forecast(alert, latest[growing], view.axis) if growing in limits else None,
+            "forecast": forecast,
         }
     return answer
 
@@ -116,14 +121,31 @@ def _read_latest(pages: Pages, view: View, series: _Row, growing: str | None) ->
     return latest
 
 
-def _forecast(alert: _Row, last: _Row, axis: Axis) -> _Row | None:
-    """From the last reading to where on the axis the alert expects to meet the limit."""
+def _read_pool(pages: Pages, view: View, series: _Row, worker: str | None) -> _Row | None:
+    """The last reading of the memory that the worker shares with other processes."""
+    if view.allocator not in IN_POOL:
+        return None
+    return _read_latest(pages, view, series | {"allocator": "pool"}, worker).get(worker)
+
+
+def _forecast(alert: _Row, last: _Row, pool: _Row | None, axis: Axis) -> _Row | None:
+    """From the last reading to where on the axis the alert expects to meet a limit.
+
+    `bytes` is the worker's memory by then. It is under its own limit if the pool fills first.
+    """
     x, y = last[axis], last["bytes"]
     if x is None or y is None:
         return None
+    rise = room = max(last["limit_bytes"] - y, 0)
+    if pool and pool["limit_bytes"] and alert["limit_at"] and alert["bytes_per_hour"]:
+        hours = max(alert["limit_at"] - last["time"], 0) / 3.6e6
+        if pool["limit_bytes"] - pool["bytes"] < room:
+            rise = min(alert["bytes_per_hour"] * hours, room)
     ends = [None]
     if axis == "time":
         ends = [alert[name] for name in ("earliest_at", "limit_at", "latest_at")]
     elif alert["bytes_per_step"]:
-        ends = [x + max(last["limit_bytes"] - y, 0) / alert["bytes_per_step"]] * 3
-    return None if None in ends else {"x": x, "y": y, "ends": ends}
+        ends = [x + rise / alert["bytes_per_step"]] * 3
+    if None in ends:
+        return None
+    return {"x": x, "y": y, "ends": ends, "bytes": y + rise, "is_pool_first": rise < room}

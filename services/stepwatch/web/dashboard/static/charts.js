@@ -104,9 +104,9 @@ function rule(tone, place) {
 }
 
 // A limit far ahead would squeeze the past into a corner, so the forecast is cut at as far again.
-function drawForecast({ x, y, ends }, limit, first, size) {
+function drawForecast({ x, y, ends, bytes, is_pool_first: isPoolFirst }, first, size) {
   const until = Math.min(ends[2], x + Math.max(x - first, 1));
-  const at = (end, moment) => (end <= moment ? limit : y + ((limit - y) * (moment - x)) / (end - x));
+  const at = (end, moment) => (end <= moment ? bytes : y + ((bytes - y) * (moment - x)) / (end - x));
   const [soonest, likely] = ends.map((end) => Math.max(Math.min(end, until), x));
   const band = [[x, y], [soonest, at(ends[0], soonest)], [until, at(ends[0], until)], [until, at(ends[2], until)]];
   const trace = (points, style) => ({
@@ -116,9 +116,10 @@ function drawForecast({ x, y, ends }, limit, first, size) {
     hoverinfo: "skip",
     ...style,
   });
+  const name = isPoolFirst ? "forecast, until the shared pool is full" : "forecast";
   return [
     trace(band, { fill: "toself", fillcolor: "rgba(220, 70, 70, 0.15)", line: { width: 0 }, showlegend: false }),
-    trace([[x, y], [likely, at(ends[1], likely)]], { name: "forecast", line: { color: colour("bad"), dash: "dot" } }),
+    trace([[x, y], [likely, at(ends[1], likely)]], { name, line: { color: colour("bad"), dash: "dot" } }),
   ];
 }
 
@@ -198,7 +199,7 @@ function draw(chart, points, zoom) {
   const shapes = [];
   const annotations = [];
   const forecast = growth?.forecast;
-  if (forecast && lines.length && !(zoom && zoom[1] < forecast.x)) traces.push(...drawForecast(forecast, limit.bytes, first, size));
+  if (forecast && lines.length && !(zoom && zoom[1] < forecast.x)) traces.push(...drawForecast(forecast, first, size));
   const top = Math.max(0, ...traces.map((trace) => Math.max(...trace.y)));
   if (limit && limit.bytes / size <= 2 * top) {
     const y = limit.bytes / size;
