@@ -4,7 +4,6 @@ import json
 import subprocess
 from contextlib import closing
 
-import httpx
 import pytest
 
 from stepwatch.topics.transport import Transport
@@ -70,17 +69,13 @@ def test_single_store_becomes_the_first_shard_under_a_live_run(kafka_site):
     assert count(second)["routed"] == 1
     assert direct.wait(60) == 0
     second.settle()
-    assert "passed_on_messages_total 0.0" in read_metrics(first)
+    assert "passed_on_messages_total 0.0" in first.read_metrics()
     site.run("import", file, "--job", JOB, "--run", "passed", "--url", urls[0])
     assert count(second)["passed"] == 1
-    assert "passed_on_messages_total 1.0" in read_metrics(first)
+    assert "passed_on_messages_total 1.0" in first.read_metrics()
 
     steps = int(job.communicate("stop\n", 60)[0])
     first.settle()
     assert count(first) == {"live": steps + 1}
     assert count(second) == {"new": 1, "direct": 1, "routed": 1, "passed": 1}
     assert first.rows("SELECT rule FROM alerts WHERE rule = 'worker_died'") == []
-
-
-def read_metrics(service):
-    return httpx.get(f"{service.url}/metrics", trust_env=False).text

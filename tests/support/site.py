@@ -40,6 +40,9 @@ class Service:
     def post(self, path, **request):
         return httpx.post(self.url + path, timeout=60, trust_env=False, **request)
 
+    def read_metrics(self):
+        return httpx.get(f"{self.url}/metrics", trust_env=False).text
+
     def rows(self, sql, **params):
         return stepwatch.query(sql, params, url=self.url).to_pylist(maps_as_pydicts="strict")
 
