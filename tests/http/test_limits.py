@@ -23,14 +23,14 @@ from stepwatch.client.delivery.spool import Spool
 from stepwatch.errors import BadInputError, BusyError
 from stepwatch.http.bodies import MOST_DEPTH, BodyLimits, check_nesting
 from stepwatch.http.rates import Rates
-from stepwatch.web.api.upkeep import upkeep_routes
+from stepwatch.web.api.maintenance import maintenance_routes
 from stepwatch.wire.envelope import MAX_PAYLOAD_BYTES, Sealer
 from tests.support.gateway import gateway, seal, send
 from tests.support.programs import wait_until
 
 
 def test_large_body_is_refused_before_it_is_sent_or_as_it_comes():
-    with gateway(upkeep_routes(None, None)) as (http, _):
+    with gateway(maintenance_routes(None, None)) as (http, _):
         for path in ("/v1/envelopes", "/v1/operations", "/v1/delete"):
             with socket.create_connection(("127.0.0.1", http.base_url.port), 30) as connection:
                 head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {1 << 28}"
@@ -56,7 +56,7 @@ def test_refusal_reaches_a_caller_that_sends_its_whole_body_and_wants_no_keep_al
 
 
 def test_bomb_deep_json_and_long_name_never_reach_the_topics():
-    with gateway(upkeep_routes(None, None)) as (http, topics):
+    with gateway(maintenance_routes(None, None)) as (http, topics):
         bomb = seal(payload=zstandard.compress(bytes(MAX_PAYLOAD_BYTES + 1), 1))
         answers = {
             "128 MiB": send(http, bomb),

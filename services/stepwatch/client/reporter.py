@@ -29,7 +29,7 @@ from stepwatch.client.records import (
     StepIdentity,
     TraceRecord,
 )
-from stepwatch.client.steps import StepBook
+from stepwatch.client.steps import StepNumbering
 from stepwatch.wire.envelope import Sealer
 from stepwatch.wire.frames import remove_source
 from stepwatch.wire.out_of_memory import is_out_of_memory
@@ -63,7 +63,7 @@ class Reporter:
     ) -> None:
         self.options = options
         self.resets_peaks = options.reset_peaks
-        self.book = StepBook()
+        self.numbering = StepNumbering()
         self.step: ContextVar[StepIdentity | None] = ContextVar("step", default=None)
         self.operation: ContextVar[Any] = ContextVar("operation", default=None)
         self.open_steps: dict[int, tuple[StepIdentity, int]] = {}
@@ -126,7 +126,7 @@ class Reporter:
         if accepted := self._metrics.accept(values):
             if step is None:
                 now = time.time_ns() // 1000
-                step = StepIdentity(self.book.next_id(), None, self.phase, now, timed=False)
+                step = StepIdentity(self.numbering.next_id(), None, self.phase, now, timed=False)
             self.sender.add_log(LogRecord(step, accepted, self.sender.drop))
 
     def add_trace(self, step: StepIdentity, content: bytes, read: Callable[[bytes], Trace]) -> None:
@@ -199,7 +199,7 @@ class Reporter:
 
     def _add_sample(self, readings: list[Reading]) -> None:
         now = time.time_ns() // 1000
-        self.sender.add_step(SampleRecord(self.book.next_id(), self.phase, now, readings))
+        self.sender.add_step(SampleRecord(self.numbering.next_id(), self.phase, now, readings))
 
     def _add_diagnosis(self, diagnosis: Diagnosis) -> None:
         self.sender.add_step(DiagnosisRecord(diagnosis))

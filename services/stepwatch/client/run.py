@@ -139,10 +139,10 @@ class Run:
             warn_once("trace", f"log_step_stats needs a RunMetadata, StepStats or bytes: {error}")
             return
         given, number = _phase(phase), _number(step)
-        traced = reporter.book.find_traced(given, number, reporter.current_step())
+        traced = reporter.numbering.find_traced(given, number, reporter.current_step())
         if traced is None:
             start = find_start_micros(content)
-            traced = reporter.book.add_traced(given or PHASE_TRAIN, number, start)
+            traced = reporter.numbering.add_traced(given or PHASE_TRAIN, number, start)
         reporter.add_trace(traced, content, read_step_stats)
 
     def trainer_callback(self) -> Any:
@@ -185,7 +185,7 @@ class Run:
             address = gateway or options.grpc or options.destination.guess_listener()
             reporter.relay = Relay(
                 address.removeprefix("grpc://"),
-                partial(stamp_at, options.origin, reporter.book),
+                partial(stamp_at, options.origin, reporter.numbering),
                 partial(reporter.sender.drop, f"debugger events, as {address} did not take them"),
                 options.destination.listener_token(),
             )

@@ -13,7 +13,7 @@ from stepwatch.wire.v1.payload_pb2 import PHASE_INFER, PHASE_TRAIN, Phase
 _REMEMBERED_STEPS = 4096
 
 
-class StepBook:
+class StepNumbering:
     def __init__(self) -> None:
         self._next_number = {PHASE_TRAIN: 0, PHASE_INFER: 0}
         self._recent: deque[StepIdentity] = deque(maxlen=_REMEMBERED_STEPS)

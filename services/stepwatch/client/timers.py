@@ -62,7 +62,7 @@ class StepTimer:
         if every and reporter.steps_begun % every == 0 and not reporter.open_steps:
             profiler = start_profiler(self._framework)
         memory = reporter.meter.begin()
-        step = reporter.book.begin(self._phase, self._number)
+        step = reporter.numbering.begin(self._phase, self._number)
         self._last_end_nanos = None if reporter.open_steps else reporter.last_end_nanos
         if self._phase == PHASE_TRAIN:
             reporter.sync_wait.begin()
@@ -95,7 +95,7 @@ class StepTimer:
             wait = reporter.sync_wait.end() if step.phase == PHASE_TRAIN else None
             record = StepRecord(step, end - start, readings, gap, wait)
         else:
-            reporter.book.discard(step)
+            reporter.numbering.discard(step)
         # After the memory is read, so that the profiler's own export is not in it.
         if profiler is not None and (content := profiler.stop()) and keep:
             reporter.add_trace(step, content, profiler.read)
@@ -177,7 +177,7 @@ class OperationTimer:
         else:
             sample = meter.end(opened.memory)
         record = OperationRecord(
-            reporter.book.next_id(),
+            reporter.numbering.next_id(),
             self._name,
             parent_name,
             self._source,

@@ -24,13 +24,13 @@ from stepwatch.store.folder import FolderLock
 from stepwatch.topics.contract import Reader
 from stepwatch.topics.transport import Transport
 from stepwatch.web.api.alerts import alert_routes
+from stepwatch.web.api.maintenance import maintenance_routes
 from stepwatch.web.api.metrics import StatusCollector
 from stepwatch.web.api.progress import progress_routes
 from stepwatch.web.api.query import query_routes
 from stepwatch.web.api.replay import replay_routes
 from stepwatch.web.api.status import Ingest, Running, Sharding, Status, collect_status
 from stepwatch.web.api.status_routes import status_routes
-from stepwatch.web.api.upkeep import upkeep_routes
 from stepwatch.web.dashboard.pages import Pages
 from stepwatch.web.dashboard.routes import dashboard_routes
 
@@ -96,7 +96,7 @@ def run_consumer(
             query_routes(store, limits),
             alert_routes(store, settings.alerts),
             progress_routes(consumer, store, schedule, reader, settings),
-            upkeep_routes(store, schedule),
+            maintenance_routes(store, schedule),
             replay_routes(store, publisher),
             dashboard_routes(
                 Pages(store, limits, report_ingest, signing_in, public_url, fleet=fleet)

@@ -172,7 +172,6 @@ class Schedule:
         # It warns whenever a pass outlasts its interval, which here is no fault.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._alerts.drop_removed_rules(datetime.now(UTC))
-        self.lake.follow_setting()
         jobs = self._all
         executors = {"default": ThreadPoolExecutor(len(jobs))}
         scheduler = BackgroundScheduler(timezone=UTC, executors=executors)

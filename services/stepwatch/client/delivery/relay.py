@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from stepwatch.client.steps import StepBook
+from stepwatch.client.steps import StepNumbering
 from stepwatch.wire import rpc
 from stepwatch.wire.envelope import Origin
 from stepwatch.wire.v1.tfdbg_pb2 import Event, Stamp
@@ -38,8 +38,8 @@ _OPTIONS = [
 Replies = queue.SimpleQueue[bytes | None]
 
 
-def stamp_at(origin: Origin, book: StepBook, micros: float) -> Stamp:
-    step = book.find_running_at(micros)
+def stamp_at(origin: Origin, numbering: StepNumbering, micros: float) -> Stamp:
+    step = numbering.find_running_at(micros)
     names = {"job": origin.job, "run": origin.run, "worker": origin.worker}
     return Stamp(**names, step=step.message() if step else None)
 

@@ -11,7 +11,7 @@ from stepwatch.client.measure.tree import TreeMeter
 from stepwatch.client.measure.utilization import UtilizationMeter
 from stepwatch.client.options import Options
 from stepwatch.client.records import SampleRecord
-from stepwatch.client.steps import StepBook
+from stepwatch.client.steps import StepNumbering
 from stepwatch.client.supervise.exits import Exit
 from stepwatch.client.supervise.registry import Entry, Membership, identify
 from stepwatch.client.supervise.sending import Channels
@@ -40,7 +40,7 @@ class Outside:
         self._context = Context(command, options.with_source)
         self._meter = TreeMeter(pid)
         self._utilization: UtilizationMeter | None = None
-        self._book = StepBook()
+        self._numbering = StepNumbering()
         self._samples: deque[Record] = deque(maxlen=_MOST_WAITING_SAMPLES)
         self._membership: Membership | None = None
         self._beat_at = 0.0
@@ -93,7 +93,9 @@ class Outside:
     def _take_sample(self) -> None:
         if readings := self._meter.take():
             now = time.time_ns() // 1000
-            self._samples.append(SampleRecord(self._book.next_id(), PHASE_TRAIN, now, readings))
+            self._samples.append(
+                SampleRecord(self._numbering.next_id(), PHASE_TRAIN, now, readings)
+            )
 
     def _describe(self, status: Status) -> Heartbeat:
         heartbeat = Heartbeat()

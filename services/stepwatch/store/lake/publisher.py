@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _ROUND_SECONDS = 45
 # No merge of files is begun later than this after a round, so that the next is not held up.
 _COMPACT_SECONDS = 15
-_UPKEEP_SECONDS = 3600
+_CLEAN_SECONDS = 3600
 
 _OWN_STATUS = "SELECT published_at, store_id::VARCHAR, restored_at FROM internal.lake"
 _ADD_TABLE = """
@@ -69,7 +69,7 @@ class LakePublisher:
         self._lock = threading.Lock()
         self._known: set[str] = set()
         self._checked: set[str] = set()
-        self._upkeep_at = float("-inf")
+        self._cleaned_at = float("-inf")
         self._uncleaned: deque[Table] = deque()
         self._refusal: str | None = None
 
@@ -80,8 +80,8 @@ class LakePublisher:
         """
         with self._lock:
             self._lake.forget_if_dead()
-            if time.monotonic() > self._upkeep_at + _UPKEEP_SECONDS:
-                self._upkeep_at = time.monotonic()
+            if time.monotonic() > self._cleaned_at + _CLEAN_SECONDS:
+                self._cleaned_at = time.monotonic()
                 self._uncleaned = deque(self._tables[self._shard :: self._shards])
                 # So that a table that someone removed is noticed, even if it gets no new rows.
                 self._checked.clear()

@@ -26,7 +26,7 @@ class Delete(BaseModel):
     run: str
 
 
-def upkeep_routes(store: Store, jobs: Jobs) -> APIRouter:
+def maintenance_routes(store: Store, jobs: Jobs) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/archive")
