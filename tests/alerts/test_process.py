@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import httpx
 import pytest
 
 from stepwatch.alerts.live import start_here, start_in_process
@@ -17,7 +16,7 @@ from tests.alerts.rules.test_rules import MIB, at, feed
 from tests.alerts.test_restarts import troubled
 from tests.support.pipeline import Pipeline, make_step, seal_steps
 from tests.support.processes import find_children, has_ended
-from tests.support.programs import wait_until
+from tests.support.programs import request, wait_until
 
 NEAR_LIMIT = [{"allocator": "host", "peak_bytes": 99, "limit_bytes": 100}]
 STORED = "SELECT (FROM internal.judged), (SELECT list(alerts ORDER BY alerts) FROM alerts)"
@@ -142,7 +141,7 @@ def test_server_reports_a_killed_process_and_takes_the_next_one_with_it(site):
     server = site.start("consumer", env={"STEPWATCH_ALERT_SECONDS": "3600"})
 
     def get(path):
-        return httpx.get(server.url + path, trust_env=False, timeout=60)
+        return request("GET", server.url + path)
 
     server.settle()
     assert not find_children(server.process.pid, MODULE), "an empty store needs no rules"

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from contextlib import closing
 
-import httpx
 import psutil
 import pytest
 
@@ -33,10 +32,7 @@ def test_outage_shows_and_stops_nothing_and_drain_catches_up(site, tmp_path):
     site.env |= {"STEPWATCH_LAKE": str(lake), "STEPWATCH_LAKE_SECONDS": "0.2"}
     server = site.start("consumer")
 
-    def read_metrics():
-        return httpx.get(f"{server.url}/metrics", trust_env=False).text
-
-    wait_until(lambda: 'stepwatch_task_failing{task="lake"} 1' in read_metrics())
+    wait_until(lambda: 'stepwatch_task_failing{task="lake"} 1' in server.read_metrics())
     send_step(site)
     server.settle()
     assert server.is_ready()
@@ -46,7 +42,7 @@ def test_outage_shows_and_stops_nothing_and_drain_catches_up(site, tmp_path):
     assert "lake behind" in shown.stdout
 
     lake.unlink()
-    wait_until(lambda: 'stepwatch_task_failing{task="lake"} 0' in read_metrics())
+    wait_until(lambda: 'stepwatch_task_failing{task="lake"} 0' in server.read_metrics())
     assert read_lake(lake, "steps").total() == 1
 
     # Between two writes of the status, or the pipe would just be replaced.

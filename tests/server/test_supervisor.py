@@ -2,7 +2,6 @@ import itertools
 import threading
 from functools import partial
 
-import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -71,7 +70,7 @@ def test_intake_goes_on_while_the_consumer_is_stopped_and_started_again(site):
         "done"
     ]
     assert server.rows("SELECT step FROM steps ORDER BY step") == [{"step": 1}, {"step": 2}]
-    metrics = httpx.get(f"{server.url}/metrics", trust_env=False).text
+    metrics = server.read_metrics()
     names = [family.name for family in text_string_to_metric_families(metrics)]
     assert len(names) == len(set(names))
     assert {"stepwatch_store_up", "stepwatch_tfdbg_buffer_bytes"} <= set(names)

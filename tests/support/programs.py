@@ -7,9 +7,10 @@ import shutil
 import socket
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import httpx
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +18,8 @@ DATA = ROOT / "tests" / "data"
 # Below those that the kernel hands out, which anything may take while a program is starting.
 PORTS = range(20_000, 32_000)
 _untried = random.SystemRandom().sample(PORTS, len(PORTS))
+# Without `verify`, httpx would load every certificate authority again for each request.
+request = partial(httpx.request, trust_env=False, timeout=60, verify=httpx.create_ssl_context())
 
 
 def missing(reason):
@@ -55,8 +58,11 @@ def free_port():
 
 
 def wait_until(condition, seconds=40):
-    deadline = time.monotonic() + seconds
+    """A costly condition is asked less often, which leaves the cores to what it waits for."""
+    deadline = (asked_at := time.monotonic()) + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {seconds} seconds"
-        time.sleep(0.05)
+        now = time.monotonic()
+        assert now < deadline, f"still not true after {seconds} seconds"
+        time.sleep(min(max(2 * (now - asked_at), 0.05), 0.25))
+        asked_at = time.monotonic()
     return result

@@ -6,7 +6,7 @@ import subprocess
 
 import httpx
 
-from tests.support.programs import ROOT, free_port, need
+from tests.support.programs import ROOT, free_port, need, request
 
 DEPLOY = ROOT / "deploy" / "prometheus"
 
@@ -38,7 +38,7 @@ class Prometheus:
         assert self.process.poll() is None
         url = f"http://{self.address}/api/v1/{path}"
         try:
-            reply = httpx.get(url, params=params, trust_env=False, timeout=30)
+            reply = request("GET", url, params=params)
         except httpx.TransportError:
             return None
         assert not reply.is_client_error, reply.text

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 
 import httpx
 
-from tests.support.programs import free_port, need, wait_until
+from tests.support.programs import free_port, need, request, wait_until
 
 
 class LoopbackServer(socketserver.ThreadingTCPServer):
@@ -119,9 +119,9 @@ class Alertmanager:
 
     def _ready(self):
         try:
-            return httpx.get(f"{self.url}/-/ready").is_success
+            return request("GET", f"{self.url}/-/ready").is_success
         except httpx.TransportError:
             return False
 
     def active(self):
-        return httpx.get(f"{self.url}/api/v2/alerts").json()
+        return request("GET", f"{self.url}/api/v2/alerts").json()

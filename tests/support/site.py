@@ -11,7 +11,7 @@ import httpx
 
 import stepwatch
 from stepwatch.topics.transport import Transport
-from tests.support.programs import ROOT, free_port, wait_until
+from tests.support.programs import ROOT, free_port, request, wait_until
 
 COMMAND = [sys.executable, "-m", "stepwatch"]
 
@@ -33,15 +33,15 @@ class Service:
     def is_ready(self):
         assert self.process.poll() is None, self.log.read_text()
         try:
-            return httpx.get(f"{self.url}/readyz", trust_env=False).status_code == 200
+            return request("GET", f"{self.url}/readyz").status_code == 200
         except httpx.TransportError:
             return False
 
-    def post(self, path, **request):
-        return httpx.post(self.url + path, timeout=60, trust_env=False, **request)
+    def post(self, path, **options):
+        return request("POST", self.url + path, **options)
 
     def read_metrics(self):
-        return httpx.get(f"{self.url}/metrics", trust_env=False).text
+        return request("GET", f"{self.url}/metrics").text
 
     def rows(self, sql, **params):
         return stepwatch.query(sql, params, url=self.url).to_pylist(maps_as_pydicts="strict")

@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-import httpx
 import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,7 +20,7 @@ from stepwatch.wire.envelope import Origin, Sealer
 from stepwatch.wire.v1.envelope_pb2 import TOPIC_STEPS
 from stepwatch.wire.v1.payload_pb2 import STATUS_FINISHED, STATUS_RUNNING, Memory, Payload
 from tests.support.pipeline import make_step
-from tests.support.programs import ROOT, need, wait_until
+from tests.support.programs import ROOT, need, request, wait_until
 from tests.support.prometheus import DEPLOY, Prometheus
 from tests.support.receivers import Webhook
 
@@ -68,7 +67,7 @@ def check(*command, text=None):
 
 
 def get(url, **params):
-    return httpx.get(url, params=params, trust_env=False, timeout=30)
+    return request("GET", url, params=params)
 
 
 def test_running_job_is_described_until_it_ends_or_its_windows_are_old(pipeline):
