@@ -40,7 +40,6 @@ SETTINGS = {
     "STEPWATCH_RETENTION_SECONDS": "20",
     # A worker that sends debug tensors counts as running for this long after its last.
     "STEPWATCH_LOST_SECONDS": "1",
-    "STEPWATCH_QUERY_SECONDS": "30",
 }
 CONFIG = """
 [alerts]
