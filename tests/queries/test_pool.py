@@ -12,7 +12,7 @@ from stepwatch.queries.limits import Capacity
 from stepwatch.queries.pool import find_pool
 from stepwatch.queries.stream import Stream
 from stepwatch.store.database import Store
-from tests.support.processes import find_children, has_ended
+from tests.support.processes import find_children, has_ended, kill_all
 from tests.support.programs import wait_until
 
 LIMITS = Limits(seconds=300, rows=1000, capacity=Capacity(processes=1, memory_mb=300))
@@ -47,6 +47,17 @@ def kill_query_processes():
     return len(processes)
 
 
+def kill_until_done(query):
+    """A query whose process dies before it has begun is given another."""
+
+    def is_done():
+        # Listed first, so that the process of a query that comes after this one is spared.
+        processes = find_children(os.getpid(), "stepwatch.queries")
+        return query.done() or kill_all(processes)
+
+    wait_until(is_done)
+
+
 def test_query_waits_its_turn_and_a_killed_process_is_replaced(store):
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(run_query, store, SLOW, {}, LIMITS)
@@ -54,7 +65,7 @@ def test_query_waits_its_turn_and_a_killed_process_is_replaced(store):
         waiting = threads.submit(ask, store)
         assert ask(store, replace(IMPATIENT, is_live_rule=True)) == [1]
         assert not waiting.done()
-        kill_query_processes()
+        kill_until_done(slow)
         with pytest.raises(UnavailableError, match="process ended"):
             slow.result()
         assert waiting.result() == [1]
