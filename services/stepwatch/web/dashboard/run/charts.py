@@ -1,5 +1,6 @@
 """A run's charts as JSON: their lines, and for memory a limit and the growth towards it."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
@@ -81,7 +82,8 @@ def _read_limit_and_growth(pages: Pages, view: View) -> _Row:
     alert = next(iter(pages.rows(_GROWTH, **series, worker=view.worker)), None)
     growing = alert["worker"] if alert and alert["state"] == "firing" else None
     series |= {"since": view.run.started_at, "until": view.run.last_seen_at}
-    latest = _read_latest(pages, view, series, growing)
+    [ending] = pages.rows(_ENDING, **view.run.key, worker=view.worker)
+    latest = _read_latest(pages, series | {"worker": view.worker}, ending["since"], growing)
     limits = {worker: row["limit_bytes"] for worker, row in latest.items() if row["limit_bytes"]}
     whose = growing if growing in limits else next(iter(limits), None)
     answer: _Row = {"limit": None, "growth": None}
@@ -99,7 +101,10 @@ def _read_limit_and_growth(pages: Pages, view: View) -> _Row:
             onset = pages.rows(_ONSET, **series, **moment)[0]["at"]
         forecast = None
         if growing in limits:
-            pool = _read_pool(pages, view, series, growing)
+            pool = None
+            if view.allocator in IN_POOL:
+                shared = series | {"allocator": "pool", "worker": growing}
+                pool = _read_latest(pages, shared, ending["since"], growing).get(growing)
             forecast = _forecast(alert, latest[growing], pool, view.axis)
         answer["growth"] = {
             "worker": alert["worker"],
@@ -110,22 +115,16 @@ def _read_limit_and_growth(pages: Pages, view: View) -> _Row:
     return answer
 
 
-def _read_latest(pages: Pages, view: View, series: _Row, growing: str | None) -> dict[Any, _Row]:
+def _read_latest(
+    pages: Pages, series: _Row, end_since: datetime | None, growing: str | None
+) -> dict[Any, _Row]:
     """Each worker's last reading. The whole run is scanned only if its end does not have them."""
-    [ending] = pages.rows(_ENDING, **view.run.key, worker=view.worker)
-    for since in (ending["since"] or series["since"], series["since"]):
-        rows = pages.rows(_LATEST, **series | {"since": since}, worker=view.worker)
+    for since in (end_since or series["since"], series["since"]):
+        rows = pages.rows(_LATEST, **series | {"since": since})
         latest = {row["worker"]: row for row in rows}
         if latest and (growing is None or growing in latest):
             break
     return latest
-
-
-def _read_pool(pages: Pages, view: View, series: _Row, worker: str | None) -> _Row | None:
-    """The last reading of the memory that the worker shares with other processes."""
-    if view.allocator not in IN_POOL:
-        return None
-    return _read_latest(pages, view, series | {"allocator": "pool"}, worker).get(worker)
 
 
 def _forecast(alert: _Row, last: _Row, pool: _Row | None, axis: Axis) -> _Row | None:
