@@ -102,10 +102,6 @@ class Fleet(BaseRig):
         urls = [gateway.url for gateway in self.gateways]
         self.publishers = Publishers(urls, self.ledger, seed, self._misroute, ROUND_SECONDS)
 
-    def wait(self, condition):
-        """Each look costs a query on every shard, so it looks less often than for one store."""
-        return super().wait(lambda: condition() or time.sleep(0.15))
-
     def _make_gap(self):
         at = self._producer.send(f"{self.site.prefix}.steps", b"gone").get(60)
         with closing(KafkaAdminClient(bootstrap_servers=self.site.kafka)) as admin:

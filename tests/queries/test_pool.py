@@ -41,8 +41,7 @@ def is_busy(store):
 
 def kill_query_processes():
     processes = find_children(os.getpid(), "stepwatch.queries")
-    for process in processes:
-        process.kill()
+    kill_all(processes)
     wait_until(lambda: all(map(has_ended, processes)))
     return len(processes)
 
